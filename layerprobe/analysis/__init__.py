@@ -1,0 +1,1 @@
+"""The studies, with their metrics, figures and reports."""

@@ -1,0 +1,41 @@
+"""Whole studies from a file to a folder, with every check that needs no model made first."""
+
+from pathlib import Path
+from typing import Any
+
+from layerprobe.analysis.protocol import make_protocol
+from layerprobe.analysis.sweep import sweep
+from layerprobe.analysis.sweep_result import SweepResult
+from layerprobe.data.examples import Examples, as_string
+from layerprobe.hooks.activations import Activations
+from layerprobe.hooks.capture import capture
+from layerprobe.hooks.model import load_model
+from layerprobe.hooks.sites import checked_sites
+
+Options = dict[str, Any]
+
+
+def capture_examples(examples: Examples, loading: Options, capturing: Options) -> Activations:
+    checked_sites(capturing["site"])
+    with examples.as_in_source():
+        return capture(load_model(**loading, lazy=True), examples.texts, **capturing)
+
+
+def sweep_examples(
+    examples: Examples, out: Path, loading: Options, capturing: Options, fitting: Options
+) -> SweepResult:
+    SweepResult.check_folder(out)
+    with examples.as_in_source():
+        splitting = {name: fitting[name] for name in ("folds", "test_size", "seed")}
+        make_protocol(
+            examples.labels,
+            [list(map(as_string, examples.texts))],
+            examples.groups,
+            examples.split,
+            **splitting,
+        )
+    acts = capture_examples(examples, loading, capturing)
+    with examples.as_in_source():
+        result = sweep(acts, examples, **fitting)
+    result.save(out)
+    return result

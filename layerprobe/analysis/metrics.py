@@ -1,0 +1,161 @@
+"""Scores of predictions, computed on the sample and on its bootstrap resamples at once."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+from numpy.typing import ArrayLike
+
+from layerprobe.errors import InputError
+from layerprobe.probes.calibration import LogProbabilities
+
+PerExample = Float[np.ndarray, " example"]
+Weights = Float[np.ndarray, "example resample"]  # how often a resample holds an example
+Samples = Float[np.ndarray, " resample"]  # entry 0 is the score of the sample itself
+
+_BLOCK = 2**20  # weights handled at a time, to stay in the cache
+
+
+class Estimate(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Bins:
+    """Confidence bins ``(low, high]``, with 0 in the first."""
+
+    count: int = 10
+    equal_mass: bool = False
+
+    def __post_init__(self) -> None:
+        if self.count not in range(1, 1001):
+            raise InputError(f"Got bins={self.count}. Give a whole number from 1 to 1,000.")
+
+    def members(self, confidence: PerExample) -> Float[np.ndarray, "bin example"]:
+        cuts = np.arange(1, self.count) / self.count
+        bins = np.searchsorted(np.quantile(confidence, cuts) if self.equal_mass else cuts, confidence)
+        return (bins == np.arange(self.count)[:, None]).astype(float)
+
+
+def ece(confidence: ArrayLike, correct: ArrayLike, bins: int = 10, *, equal_mass: bool = False) -> float:
+    """Expected calibration error: the gap between accuracy and confidence, averaged over bins by size.
+
+    ``confidence`` holds probabilities, never logits, and ``correct`` holds 0 or 1.
+    """
+    confidence, correct = np.asarray(confidence, dtype=float), np.asarray(correct, dtype=float)
+    if confidence.ndim != 1 or confidence.shape != correct.shape or not len(correct):
+        raise InputError(
+            f"Got shapes {confidence.shape} and {correct.shape}. Give two flat arrays of one length."
+        )
+    if not (((confidence >= 0) & (confidence <= 1)).all() and np.isin(correct, (0, 1)).all()):
+        raise InputError(
+            "Confidences must lie in [0, 1] and `correct` be 0 or 1. Turn logits into probabilities."
+        )
+    return float(
+        np.abs(Bins(bins, equal_mass).members(confidence) @ (confidence - correct)).sum() / len(correct)
+    )
+
+
+class Bootstrap:
+    """Resamples of whole groups. Whatever is scored with one instance is paired."""
+
+    def __init__(self, groups: Int[np.ndarray, " example"], bins: Bins, resamples: int, seed: int) -> None:
+        if resamples not in range(100, 100_001):
+            raise InputError(f"Got resamples={resamples}. Give a whole number from 100 to 100,000.")
+        names, groups = np.unique(groups, return_inverse=True)
+        random, size = np.random.default_rng(seed), len(names)
+        counts = np.ones((resamples + 1, size), dtype=np.uint8)
+        for row in counts[1:]:
+            row[:] = np.bincount(random.integers(size, size=size), minlength=size)
+        step = max(16, _BLOCK // len(groups))
+        self._blocks = [
+            counts[first : first + step, groups].T.copy() for first in range(0, len(counts), step)
+        ]
+        self._uniform = random.random((len(groups), 200), dtype=np.float32)
+        self.bins = bins
+
+    def samples(self, statistic: Callable[[Weights], np.ndarray]) -> np.ndarray:
+        with np.errstate(invalid="ignore"):  # a resample may lack a class
+            return np.concatenate([statistic(block.astype(float)) for block in self._blocks], axis=-1)
+
+    def score(
+        self, log_probabilities: LogProbabilities, labels: Int[np.ndarray, " example"], ranked: bool = False
+    ) -> dict[str, Samples]:
+        """``ranked`` adds the scores that need each column to be the same class in every row."""
+        probabilities, truth = (
+            np.exp(log_probabilities),
+            labels[:, None] == np.arange(log_probabilities.shape[1]),
+        )
+        confidence, correct = top_label(log_probabilities, labels)
+        losses = -log_probabilities[truth], np.square(probabilities - truth).sum(1)
+        gaps = self.bins.members(confidence) * (confidence - correct)
+        present = truth.T[truth.any(0)] if ranked else truth.T[:0]
+        terms = np.vstack([np.ones(len(labels)), correct, *losses, gaps, present * correct, present])
+
+        sums = self.samples(lambda weights: terms @ weights)
+        (size, *totals), gap_sums, by_class = np.split(sums, [4, 4 + len(gaps)])
+        scores = {
+            name: total / size for name, total in zip(("accuracy", "nll", "brier"), totals, strict=True)
+        }
+        scores["ece"] = np.abs(gap_sums).sum(0) / size
+        if ranked:
+            hits, counts = np.split(by_class, 2)
+            scores["balanced_accuracy"] = (hits / np.maximum(counts, 1)).sum(0) / (counts > 0).sum(0)
+            scores["auroc"] = self._macro_auroc(log_probabilities, truth)
+        return scores
+
+    def ece_floor(self, confidence: PerExample) -> Estimate:
+        """The ECE of a perfectly calibrated predictor with these confidences: its mean and 95% range."""
+        members = self.bins.members(confidence).astype(np.float32)
+        hits = members @ (self._uniform < confidence[:, None].astype(np.float32))
+        draws = np.abs(hits - (members @ confidence)[:, None]).sum(0) / len(confidence)
+        return Estimate(draws.mean(), *np.percentile(draws, [2.5, 97.5]))
+
+    def auroc(self, scores: PerExample, positive: Bool[np.ndarray, " example"]) -> Samples:
+        negatives = np.flatnonzero(~positive)[np.argsort(scores[~positive])]
+        below, through = (
+            np.searchsorted(scores[negatives], scores[positive], side) for side in ("left", "right")
+        )
+
+        def area(weights: Weights) -> Samples:
+            passed = np.zeros((len(negatives) + 1, weights.shape[1]))
+            np.cumsum(weights[negatives], axis=0, out=passed[1:])
+            counted = weights[positive]
+            wins = sum(np.einsum("er,er->r", counted, passed[rank]) for rank in (below, through)) / 2
+            return wins / (counted.sum(0) * passed[-1])
+
+        return self.samples(area)
+
+    def _macro_auroc(
+        self, log_probabilities: LogProbabilities, truth: Bool[np.ndarray, "example class"]
+    ) -> Samples:
+        """One class against the rest, by log-odds, which keep their order where probabilities saturate."""
+        areas = []
+        for column in [1] if truth.shape[1] == 2 else np.flatnonzero(truth.any(0)):
+            rest = np.logaddexp.reduce(np.delete(log_probabilities, column, axis=1), axis=1)
+            areas.append(self.auroc(log_probabilities[:, column] - rest, truth[:, column]))
+        return np.ma.masked_invalid(areas).mean(0).filled(np.nan)
+
+
+def top_label(
+    log_probabilities: LogProbabilities, labels: Int[np.ndarray, " example"]
+) -> tuple[PerExample, Bool[np.ndarray, " example"]]:
+    """Each prediction's confidence, and whether it is right."""
+    return np.exp(log_probabilities.max(1)).clip(max=1), log_probabilities.argmax(1) == labels
+
+
+def estimate(metric: str, samples: Samples) -> Estimate:
+    """The sample's score with its 95% percentile interval."""
+    value, resampled = samples[0], samples[1:][~np.isnan(samples[1:])]
+    if not len(resampled):
+        return Estimate(value, np.nan, np.nan)
+    low, high = np.percentile(resampled, [2.5, 97.5])
+    if metric.startswith("ece"):
+        # Resampling adds ECE's upward bias a second time, enough to lift the interval off the estimate.
+        shift = value - np.median(resampled)
+        low, high = np.clip([low + shift, high + shift], -1 if "_vs_" in metric else 0, 1)
+    return Estimate(value, low, high)

@@ -1,0 +1,52 @@
+"""The self-contained HTML report, and its short form for a notebook."""
+
+import base64
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jinja2
+import pandas as pd
+
+_PAGES = jinja2.Environment(
+    loader=jinja2.PackageLoader("layerprobe.analysis", "."),
+    autoescape=True,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+
+
+class Picture(NamedTuple):
+    png: bytes
+    caption: str
+
+    @property
+    def address(self) -> str:
+        return "data:image/png;base64," + base64.b64encode(self.png).decode()
+
+
+def html(
+    run: Mapping[str, Any],
+    summary: str,
+    pictures: Sequence[Picture],
+    listings: Mapping[str, pd.DataFrame] | None = None,
+) -> str:
+    """A whole page, or without ``listings`` only the finding and the pictures."""
+    page = _PAGES.get_template("finding.html" if listings is None else "report.html")
+    return page.render(run=run, summary=summary, pictures=pictures, listings=listings)
+
+
+def with_intervals(table: pd.DataFrame, keys: Sequence[str], metrics: Sequence[str]) -> pd.DataFrame:
+    """A tidy table turned for reading: a column for each metric, with cells such as ``0.912 [0.884, 0.939]``."""
+    rows: dict[tuple[Any, ...], dict[str, str]] = {}
+    for row in table[table.metric.isin(metrics)].to_dict("records"):
+        key = tuple("" if pd.isna(row[name]) else row[name] for name in keys)
+        interval = "" if pd.isna(row["low"]) else f" [{row['low']:.3f}, {row['high']:.3f}]"
+        rows.setdefault(key, dict.fromkeys(metrics, ""))[row["metric"]] = f"{row['value']:.3f}{interval}"
+    return pd.DataFrame([[*key, *cells.values()] for key, cells in rows.items()], columns=[*keys, *metrics])
+
+
+def ranges(numbers: Sequence[int]) -> str:
+    """``[1, 2, 3, 7]`` as ``1-3, 7``."""
+    starts = [number for number in numbers if number - 1 not in numbers]
+    ends = [number for number in numbers if number + 1 not in numbers]
+    return ", ".join(f"{a}-{b}" if a < b else str(a) for a, b in zip(starts, ends, strict=True))

@@ -1,0 +1,92 @@
+"""The look that all figures share, and the marks that they are drawn with."""
+
+import io
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import matplotlib as mpl
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+# Okabe and Ito's palette, which colour-blind readers can tell apart.
+COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000", "#F0E442")
+MARKERS = "os^Dv<P>X*"
+REFERENCE_STYLE = {"color": "#D55E00", "linestyle": "--"}
+LABELS = {"accuracy": "Accuracy", "ece": "ECE", "auroc": "AUROC", "nll": "Log loss", "brier": "Brier score"}
+
+_STYLE: dict[Any, Any] = {
+    "font.size": 8,
+    "axes.titlesize": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "#E8EBEE",
+    "lines.linewidth": 1.1,
+    "lines.markersize": 2.5,
+    "legend.frameon": False,
+    "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
+    "text.parse_math": False,  # a user's "$" is a dollar sign
+    "text.usetex": False,
+}
+
+
+@contextmanager
+def panels(
+    figure: Figure | None, columns: int, size: tuple[float, float], rows: int = 1
+) -> Iterator[tuple[Figure, list[Axes]]]:
+    """Axes in our style, on the given figure or on a new one that pyplot will show."""
+    if figure is None:
+        from matplotlib import pyplot
+
+        figure = pyplot.figure()
+    with mpl.rc_context(_STYLE):
+        figure.set_size_inches(size)
+        figure.set_layout_engine("constrained")
+        yield figure, list(figure.subplots(rows, columns, squeeze=False).flat)
+
+
+def series_style(index: int) -> dict[str, Any]:
+    """A colour and a marker, so that series also differ in greyscale."""
+    return {"color": COLOURS[index % len(COLOURS)], "marker": MARKERS[index % len(MARKERS)]}
+
+
+def draw(
+    ax: Axes, rows: pd.DataFrame, label: str, *, band: bool = False, x: str = "layer", **style: Any
+) -> None:
+    """One series of a tidy table against depth; a level line if it has no layer."""
+    if rows.empty:
+        return
+    if rows[x].isna().all():
+        ax.axhline(rows.value.iloc[0], label=label, **style)
+        return
+    depth = rows[x].astype(float)
+    (line,) = ax.plot(depth, rows.value, label=label, **style)
+    if band and len(rows) > 1:
+        ax.fill_between(depth, rows.low, rows.high, color=line.get_color(), alpha=0.14, linewidth=0)
+    elif band:
+        ax.vlines(depth, rows.low, rows.high, color=line.get_color(), alpha=0.4)
+    if x == "layer":
+        ax.xaxis.set_major_locator(MaxNLocator(8, integer=True, steps=[1, 2, 4, 5, 10], min_n_ticks=1))
+
+
+def legend_below(figure: Figure, axes: Sequence[Axes], columns: int = 4, **options: Any) -> None:
+    # Collected by hand, because matplotlib would drop a user's label that starts with "_".
+    marks = {str(mark.get_label()): mark for ax in axes for mark in ax.lines}
+    marks = {label: mark for label, mark in marks.items() if not label.startswith("_child")}
+    legend = figure.legend(
+        marks.values(), [" "] * len(marks), loc="outside lower center", ncols=columns, **options
+    )
+    for text, label in zip(legend.get_texts(), marks, strict=True):
+        text.set_text(label if len(label) <= 48 else label[:47] + "…")
+
+
+def rendered(figure: Figure, kind: str, dpi: int = 200) -> bytes:
+    file = io.BytesIO()
+    with mpl.rc_context(_STYLE):
+        figure.savefig(file, format=kind, dpi=dpi, metadata={"CreationDate": None} if kind == "pdf" else None)
+    figure.set_layout_engine("none")  # it is laid out now, and doing so again would cost as much as drawing
+    return file.getvalue()

@@ -1,0 +1,179 @@
+"""The result of a layer sweep."""
+
+import copy
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from layerprobe.analysis import figures
+from layerprobe.analysis.metrics import Bins
+from layerprobe.analysis.report import ranges, with_intervals
+from layerprobe.analysis.result import Result
+from layerprobe.analysis.variants import METRICS, NESTED
+from layerprobe.errors import InputError, listing
+from layerprobe.probes.estimators import LogisticProbe, MassMeanProbe
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class SweepResult(Result):
+    """``table`` has ``variant, layer, metric, value, low, high``."""
+
+    estimators: list[Any] = field(default_factory=list)  # a user's own kind, which only a pickle could save
+
+    FRAMES = ("predictions", "examples", "fits")
+    FIGURES = ("layers", "reliability", "projection")
+
+    @property
+    def best_layer(self) -> int:
+        """The layer of least log loss on the inner folds. Test rows had no say."""
+        return self.run["best_layer"]
+
+    @property
+    def tied_layers(self) -> list[int]:
+        """The layers whose test accuracy is not distinguishable from the best layer's, itself included."""
+        gaps = self.table[self.table.metric == "accuracy_vs_best"]
+        return gaps.layer[(gaps.low <= 0) & (gaps.high >= 0)].tolist()
+
+    @property
+    def examples(self) -> pd.DataFrame:
+        """Each example's label, group, part of the split and text."""
+        return self.frame("examples")
+
+    @property
+    def fits(self) -> pd.DataFrame:
+        """Each fit's chosen C, temperature and inner log loss, and whether it converged."""
+        return self.frame("fits")
+
+    def probe(self, layer: int | None = None, *, calibrated: bool = False) -> Any:
+        """A layer's fitted scikit-learn estimator, by default the best layer's. It takes raw activations.
+
+        With ``calibrated``, a linear probe's probabilities are temperature-scaled.
+        """
+        layer = self._checked(layer)
+        index = self.settings["layers"].index(layer)
+        if self.estimators and not calibrated:
+            return copy.deepcopy(self.estimators[index])
+        if "coef" not in self.arrays:
+            raise InputError(
+                "Only logistic and mass-mean probes can be calibrated here, or reopened from a folder's "
+                "arrays.safetensors. Take any other from the result that sweep() returned, uncalibrated."
+            )
+        fit = self.fits.query("variant == 'probe' and layer == @layer").iloc[0]
+        estimator: Any = MassMeanProbe()
+        if self.settings["Cs"]:
+            estimator = LogisticProbe(tuple(self.settings["Cs"]), calibrated=calibrated)
+            estimator.C_ = fit.C
+        estimator.temperature_ = fit.temperature
+        coef, intercept = (
+            self.arrays[name][index] / (fit.temperature if calibrated else 1)
+            for name in ("coef", "intercept")
+        )
+        return estimator.with_weights(coef, intercept, self.run["classes"])
+
+    def summary(self) -> str:
+        best, tied = (
+            self._scores("probe", self.best_layer),
+            [n for n in self.tied_layers if n != self.best_layer],
+        )
+        accuracy, ece = best.loc["accuracy"], best.value
+        text = (
+            f"Layer {self.best_layer} is best on the inner folds: accuracy {accuracy.value:.3f} (95% interval "
+            f"{accuracy.low:.3f} to {accuracy.high:.3f}) on {self.run['n_test']:,} held-out examples, with ECE "
+            f"{ece['ece']:.3f} ({ece['ece_scaled']:.3f} after temperature scaling; perfect calibration would "
+            f"show {ece['ece_floor']:.3f})."
+        )
+        if tied:
+            text += f" Not distinguishable from it in accuracy: layer{'s' * (len(tied) > 1)} {ranges(tied)}."
+        if not (nested := self._scores(NESTED)).empty:
+            text += (
+                f" With the layer chosen anew in each outer fold, accuracy is {nested.value['accuracy']:.3f}."
+            )
+        found = {"shuffled labels": self._scores("shuffled", self.best_layer)}
+        found |= {"the majority class": self._scores("majority"), "the words alone": self._scores("words")}
+        if controls := {name: rows.value["accuracy"] for name, rows in found.items() if not rows.empty}:
+            text += " Controls: " + ", ".join(f"{name} {value:.3f}" for name, value in controls.items()) + "."
+            if accuracy.low <= max(controls.values()):
+                text += " The probe is not clearly above them."
+        return text
+
+    def plot(self, *, figure: Figure | None = None) -> Figure:
+        """Accuracy and ECE by layer."""
+        return figures.by_layer(self.table, figure)
+
+    def plot_reliability(
+        self, layer: int | None = None, variant: str = "probe", *, figure: Figure | None = None
+    ) -> Figure:
+        """Accuracy against confidence at one layer, by default the best."""
+        layer = self._checked(layer)
+        bins = Bins(self.settings["bins"], self.settings["equal_mass"])
+        return figures.reliability(self._predicted(variant, layer), bins, f"Layer {layer}, {variant}", figure)
+
+    def plot_projection(self, layers: Iterable[int] | None = None, *, figure: Figure | None = None) -> Figure:
+        """Examples on the first two principal components of some layers. Labels only colour the points."""
+        swept, labels = self.settings["layers"], self.examples.label
+        if "projection" not in self.arrays:
+            raise InputError("This result was opened without its arrays.safetensors. Open the whole folder.")
+        if layers is None:
+            layers = sorted({swept[0], swept[len(swept) // 4], self.best_layer, swept[-1]})
+        points = {
+            layer: self.arrays["projection"][swept.index(self._checked(layer))]
+            for layer in np.ravel(list(layers))
+        }
+        return figures.projection(points, labels.iloc[self.arrays["projected"]], figure)
+
+    def mistakes(self, count: int = 10, layer: int | None = None) -> pd.DataFrame:
+        """The held-out examples that a layer's probe gets wrong most confidently."""
+        rows = self._predicted("probe", self._checked(layer))
+        wrong = rows[~rows.correct].nlargest(count, "confidence")[
+            ["example", "label", "predicted", "confidence"]
+        ]
+        return wrong.merge(self.examples.filter(["example", "text"]), on="example")
+
+    def pictures(self) -> Iterator[tuple[str, Figure, str]]:
+        caption = (
+            "Held-out accuracy and expected calibration error (ECE) by layer. The band is a 95% bootstrap "
+            "interval over groups. The floor is the ECE that a perfectly calibrated probe would show on this many rows."
+        )
+        yield "layers", self.plot(figure=Figure()), caption
+        if "predictions" in self.frames:
+            caption = "Reliability of the best layer's probe: points below the diagonal are overconfident."
+            yield "reliability", self.plot_reliability(figure=Figure()), caption
+        if "projection" in self.arrays and "examples" in self.frames:
+            caption = "The first two principal components of the standardised activations, coloured by label."
+            yield "projection", self.plot_projection(figure=Figure()), caption
+
+    def listings(self) -> dict[str, pd.DataFrame]:
+        metrics, is_probe = [*METRICS, "ece_floor"], self.table.variant == "probe"
+        at_best = self.table.layer.fillna(self.best_layer) == self.best_layer
+        tables = {
+            "The probe at each layer, with 95% intervals": with_intervals(
+                self.table[is_probe], ["layer"], metrics
+            ),
+            f"Every variant at layer {self.best_layer}": with_intervals(
+                self.table[at_best], ["variant"], metrics
+            ),
+        }
+        if {"predictions", "examples"} <= self.frames.keys():
+            tables["The most confident mistakes"] = self.mistakes().round({"confidence": 3})
+        return tables
+
+    def _checked(self, layer: int | None) -> int:
+        if layer is not None and layer not in self.settings["layers"]:
+            raise InputError(f"Layer {layer} was not swept. Choose from {ranges(self.settings['layers'])}.")
+        return self.best_layer if layer is None else int(layer)
+
+    def _scores(self, variant: str, layer: int | None = None) -> pd.DataFrame:
+        rows = self.table[self.table.variant == variant]
+        return rows[rows.layer.isna() | (rows.layer == (-1 if layer is None else layer))].set_index("metric")
+
+    def _predicted(self, variant: str, layer: int) -> pd.DataFrame:
+        rows = self.predictions[self.predictions.variant == variant]
+        if rows.empty:
+            raise InputError(
+                f"Unknown variant {variant!r}. Choose from {listing(self.table.variant.unique(), 20)}."
+            )
+        return rows[rows.layer.fillna(layer) == layer]

@@ -1,0 +1,250 @@
+"""The command line: arguments in, one study called, a folder out. Heavy imports wait until a command runs."""
+
+import logging
+import re
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import platformdirs
+import typer
+from typer import Argument, Option
+
+from layerprobe import __version__
+from layerprobe.errors import InputError
+
+DEMO_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+app = typer.Typer(
+    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+cache = typer.Typer(no_args_is_help=True, help="List or clear stored activations.")
+app.add_typer(cache, name="cache")
+
+
+class ProbeKind(StrEnum):
+    logistic = "logistic"
+    mass_mean = "mass_mean"
+
+
+File = Annotated[Path, Argument(help="A CSV, TSV, JSON, JSON Lines, Parquet or xlsx file.")]
+Out = Annotated[Path, Option(help="The folder for the report, figures and tables.")]
+TextColumn = Annotated[str | None, Option(help="The text column, if it is not obvious.")]
+Limit = Annotated[int | None, Option(min=1, help="Use a seeded sample of this many rows.")]
+Seed = Annotated[int, Option(min=0, help="Fixes samples, splits and draws.")]
+Sheet = Annotated[str | None, Option(help="The worksheet, if a workbook has several.")]
+Encoding = Annotated[str | None, Option(help="The file's encoding, if not UTF-8.")]
+
+ModelName = Annotated[str, Option(help="A Hugging Face name, or a model or adapter folder.")]
+Revision = Annotated[str | None, Option(help="A branch, tag or commit on the hub.")]
+Dtype = Annotated[str | None, Option(help="float32 (a CPU's default), bfloat16 or float16.")]
+Device = Annotated[str | None, Option(help="Such as cpu, cuda:1 or mps; by default the best present.")]
+DeviceMap = Annotated[str | None, Option(help="'auto' spreads a large model over several devices.")]
+Trust = Annotated[bool, Option("--trust-remote-code", help="Run the model's own Python code.")]
+
+Site = Annotated[str, Option(help="resid_pre, resid_mid, resid_post, attn_out, mlp_out, z or ln_final.")]
+Layers = Annotated[str | None, Option(help="Such as 0,4,8-15; by default all.")]
+Position = Annotated[str, Option(help="last, first, mean or a token index.")]
+Template = Annotated[str | None, Option(help="A prompt that holds {text}.")]
+Chat = Annotated[bool, Option("--chat", help="Send each text as a user's turn in the chat template.")]
+MaxLength = Annotated[
+    int | None, Option(min=1, help="The most tokens in a text, if below the model's limit.")
+]
+Truncate = Annotated[bool, Option("--truncate", help="Cut over-long texts instead of refusing them.")]
+StoreFolder = Annotated[
+    Path | None, Option(envvar="LAYERPROBE_STORE", help="Where work is kept; by default your cache folder.")
+]
+NoStore = Annotated[bool, Option("--no-store", help="Keep nothing on disk but the result.")]
+
+
+@app.callback(invoke_without_command=True)
+def options(version: Annotated[bool, Option("--version", help="Show the version.")] = False) -> None:
+    """At which layer does a language model know something, and can its confidence be trusted?"""
+    if version:
+        print(f"layerprobe {__version__}")
+        raise typer.Exit
+
+
+@app.command()
+def demo(
+    out: Out = Path("layerprobe-demo"),
+    model: ModelName = DEMO_MODEL,
+    limit: Limit = None,
+    store: StoreFolder = None,
+    no_store: NoStore = False,
+) -> None:
+    """Sweep 1,500 bundled statements on which country a city is in."""
+    from layerprobe.data.samples import CITIES
+
+    sweep(CITIES, model, out, group="city", sample_k=True, limit=limit, store=store, no_store=no_store)
+
+
+@app.command()
+def sweep(
+    file: File,
+    model: ModelName,
+    out: Out,
+    text: TextColumn = None,
+    label: Annotated[str | None, Option(help="The label column, if it is not obvious.")] = None,
+    group: Annotated[str | None, Option(help="A column whose equal values are never split apart.")] = None,
+    split: Annotated[str | None, Option(help="A column of 'train' and 'test', for your own split.")] = None,
+    folds: Annotated[int | None, Option(help="Outer folds, so that every row is tested.")] = None,
+    test_size: Annotated[float, Option(help="The share of rows held out.")] = 0.25,
+    probe: ProbeKind = ProbeKind.logistic,
+    sample_k: Annotated[
+        bool, Option("--sample-k", help="Also probe k units, drawn at five temperatures.")
+    ] = False,
+    k: Annotated[int, Option(min=1, help="How many units --sample-k draws.")] = 32,
+    controls: Annotated[bool, Option(help="The shuffled, majority and words controls.")] = True,
+    bins: Annotated[int, Option(min=1, max=1000, help="Confidence bins for ECE.")] = 10,
+    equal_mass: Annotated[bool, Option("--equal-mass", help="Bins of equal count, not width.")] = False,
+    site: Site = "resid_post",
+    layers: Layers = None,
+    position: Position = "last",
+    template: Template = None,
+    chat: Chat = False,
+    max_length: MaxLength = None,
+    truncate: Truncate = False,
+    store: StoreFolder = None,
+    no_store: NoStore = False,
+    limit: Limit = None,
+    seed: Seed = 0,
+    sheet: Sheet = None,
+    encoding: Encoding = None,
+    revision: Revision = None,
+    dtype: Dtype = None,
+    device: Device = None,
+    device_map: DeviceMap = None,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Fit a probe at every layer; report accuracy and calibration."""
+    given = locals()
+    from layerprobe.data.examples import read_examples
+
+    examples = read_examples(file, label=label, group=group, split=split, text=text, **_reading(given))
+    capturing = _capturing(given)
+    from layerprobe import SampleK, distributed
+    from layerprobe.analysis.jobs import sweep_examples
+
+    fitting = _picked(given, "folds test_size controls bins equal_mass device seed")
+    fitting |= {"probe": probe.value, "sample_k": SampleK(k) if sample_k else None}
+    with distributed():
+        result = sweep_examples(examples, out, _loading(given), capturing, fitting)
+        _say(f"{result.summary()}\nReport: {out / 'report.html'}")
+
+
+@app.command()
+def capture(
+    file: File,
+    model: ModelName,
+    text: TextColumn = None,
+    site: Annotated[str, Option(help="One or more sites, with commas between.")] = "resid_post",
+    layers: Layers = None,
+    position: Position = "last",
+    template: Template = None,
+    chat: Chat = False,
+    max_length: MaxLength = None,
+    truncate: Truncate = False,
+    store: StoreFolder = None,
+    limit: Limit = None,
+    seed: Seed = 0,
+    sheet: Sheet = None,
+    encoding: Encoding = None,
+    revision: Revision = None,
+    dtype: Dtype = None,
+    device: Device = None,
+    device_map: DeviceMap = None,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Store activations now, for sweeps later."""
+    given = locals()
+    from layerprobe.data.examples import read_examples
+
+    examples = read_examples(file, text=text, labelled=False, **_reading(given))
+    capturing = _capturing(given) | {"site": [name.strip() for name in site.split(",")]}
+    from layerprobe import distributed
+    from layerprobe.analysis.jobs import capture_examples
+
+    with distributed():
+        _say(f"Stored {capture_examples(examples, _loading(given), capturing)} in {capturing['store']}")
+
+
+@cache.command("list")
+def list_cache(store: StoreFolder = None) -> None:
+    """Show what is stored for each model."""
+    from layerprobe.hooks.store import Store
+
+    shelves = Store(_store(store)).shelves()
+    print(f"{len(shelves)} stored model(s) in {_store(store)}")
+    for shelf in shelves:
+        about, size = shelf.manifest() or {}, sum(path.stat().st_size for path in shelf.files())
+        print(f"{size / 1e6:10,.1f} MB  {shelf.folder.name[:8]}  {about.get('model')} ({about.get('dtype')})")
+
+
+@cache.command("clear")
+def clear_cache(
+    store: StoreFolder = None, model: Annotated[str | None, Option(help="Only this model's, by name.")] = None
+) -> None:
+    """Delete what layerprobe stored, and nothing else."""
+    from layerprobe.hooks.store import Store
+
+    shelves = [
+        s for s in Store(_store(store)).shelves() if model in (None, (s.manifest() or {}).get("model"))
+    ]
+    for shelf in shelves:
+        shelf.clear()
+    print(f"Cleared {len(shelves)} stored model(s) from {_store(store)}")
+
+
+def main() -> None:
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("layerprobe").setLevel(logging.INFO)
+    try:
+        app()
+    except InputError as error:
+        sys.exit(f"Error: {error}")
+
+
+def _picked(given: dict[str, Any], names: str) -> dict[str, Any]:
+    return {name: given[name] for name in names.split()}
+
+
+def _reading(given: dict[str, Any]) -> dict[str, Any]:
+    return _picked(given, "limit seed sheet encoding")
+
+
+def _loading(given: dict[str, Any]) -> dict[str, Any]:
+    return {"source": given["model"]} | _picked(given, "revision dtype device device_map trust_remote_code")
+
+
+def _capturing(given: dict[str, Any]) -> dict[str, Any]:
+    position = given["position"]
+    return _picked(given, "site template chat max_length truncate") | {
+        "layers": _layers(given["layers"]),
+        "position": int(position) if re.fullmatch(r"-?\d+", position) else position,
+        "store": None if given.get("no_store") else _store(given["store"]),
+    }
+
+
+def _store(folder: Path | None) -> Path:
+    return folder or platformdirs.user_cache_path("layerprobe")
+
+
+def _layers(text: str | None) -> list[int] | None:
+    if text is None:
+        return None
+    parts = [re.fullmatch(r"\s*(-?\d{1,4})(?:-(\d{1,4}))?\s*", part) for part in text.split(",")]
+    spans = [range(int(part[1]), int(part[2] or part[1]) + 1) if part else range(0) for part in parts]
+    if not all(spans):
+        raise InputError(
+            f"Cannot read the layers {text!r}. Write numbers and rising ranges, such as 0,4,8-15."
+        )
+    return [layer for span in spans for layer in span]
+
+
+def _say(message: str) -> None:
+    from layerprobe.workers import is_main
+
+    if is_main():
+        print(message)

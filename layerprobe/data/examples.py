@@ -1,0 +1,174 @@
+"""Labelled texts from a table: finding the columns, and reading the labels as people write them."""
+
+import re
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from layerprobe.data.tables import Table, is_empty, plain_name, read_table
+from layerprobe.errors import InputError, RowError, listing, renumbered
+
+TEXT_NAMES = ("text", "sentence", "statement", "prompt", "question", "messages", "content", "review", "input")
+LABEL_NAMES = ("label", "labels", "target", "class", "category", "sentiment", "y")
+_BOOLEANS = {"true": True, "false": False}
+_NUMBER = re.compile(r"[+-]?(0|[1-9]\d{0,17})(\.\d+)?")  # no leading zeros: "007" is a name
+_NO_VALUE = {"na", "n/a", "#n/a", "nan", "null", "none", "-", "?"}
+
+
+@dataclass(frozen=True, repr=False)
+class Examples:
+    """Pass ``texts`` to :func:`capture`, and the whole to :func:`sweep`."""
+
+    texts: list[Any]
+    labels: list[Any]
+    groups: list[str] | None
+    split: list[Any] | None
+    table: Table
+    settings: dict[str, Any]
+
+    def __len__(self) -> int:
+        return len(self.texts)
+
+    def __repr__(self) -> str:
+        return f"Examples({len(self):,} rows, {self.settings})"
+
+    def as_in_source(self) -> AbstractContextManager[None]:
+        """Within this block, errors name rows as the source does, such as by the lines of a file."""
+        return renumbered(self.table.numbers, self.table.unit)
+
+    def possible_groups(self) -> list[str]:
+        """The other columns whose values each tie a few rows together, the finest first."""
+        used = {self.settings[f"{role}_column"] for role in ("text", "label", "group", "split")}
+        counts = {
+            name: len(set(map(str, cells))) for name, cells in self.table.columns.items() if name not in used
+        }
+        fitting = [name for name, count in counts.items() if 10 <= count <= 0.9 * len(self)]
+        return sorted(fitting, key=lambda name: -counts[name])
+
+
+def read_examples(
+    source: Any,
+    *,
+    text: str | None = None,
+    label: str | None = None,
+    group: str | None = None,
+    split: str | None = None,
+    labelled: bool = True,
+    limit: int | None = None,
+    seed: int = 0,
+    sheet: str | None = None,
+    encoding: str | None = None,
+) -> Examples:
+    """Read a CSV, TSV, JSON, JSON Lines, Parquet or xlsx file, a DataFrame, a list or a Hugging Face data set.
+
+    ``text``, ``label``, ``group`` and ``split`` name columns; the first two are found if there is one
+    obvious choice. ``limit`` takes a seeded sample of the rows.
+    """
+    expected = [*filter(None, (text, label, group, split)), *TEXT_NAMES, *LABEL_NAMES]
+    table = read_table(source, expected, sheet=sheet, encoding=encoding)
+    taken = {plain_name(name) for name in (text, label, group, split)}
+    text = text or _only(table, "text", TEXT_NAMES, _holds_texts, taken)
+    if labelled and label is None:
+        taken.add(plain_name(text))
+        label = (
+            "label"
+            if "label" in table.columns.keys() - taken
+            else _only(table, "label", LABEL_NAMES, _holds_labels, taken)
+        )
+    if label is not None and plain_name(label) in (plain_name(text), plain_name(group)):
+        raise InputError(
+            f"The column {label!r} is both the label and the text or group. Name another for one."
+        )
+
+    table = table.sample(limit, seed)
+    with renumbered(table.numbers, table.unit):
+        texts = [cell if isinstance(cell, str | list) else _typed(cell) for cell in table.column(text)]
+        _check_filled(texts, "Empty text")
+        labels = _labels(table.column(label)) if label is not None else []
+        groups = [plain_name(_typed(cell)) for cell in table.column(group)] if group else None
+        _check_filled(groups or [], "No group")
+    roles = {"text": text, "label": label, "group": group, "split": split}
+    settings = {f"{role}_column": name and plain_name(name) for role, name in roles.items()}
+    settings |= {"data": table.name, "limit": limit}
+    return Examples(texts, labels, groups, table.column(split) if split else None, table, settings)
+
+
+def as_string(text: Any) -> str:
+    """A text, or a chat written out, for showing and comparing."""
+    return text if isinstance(text, str) else "\n".join(f"{turn['role']}: {turn['content']}" for turn in text)
+
+
+def _only(
+    table: Table, role: str, names: Sequence[str], fits: Callable[[list[Any]], bool], taken: set[str]
+) -> str:
+    free = [name for name in table.columns if name not in taken]
+    found = [name for name in free if name in names] or [name for name in free if fits(table.columns[name])]
+    if any(
+        name not in names and name in {plain_name(cell) for cell in table.columns[name]} for name in found
+    ):
+        raise InputError(f"{table.name} seems to have no header: its first row looks like data. Add one.")
+    if len(found) != 1:
+        raise InputError(
+            f"Cannot tell which column of {table.name} holds the {role}. "
+            f"Name one of {listing(found or table.columns, 20)} with {role}= (--{role})."
+        )
+    return found[0]
+
+
+def _holds_texts(cells: list[Any]) -> bool:
+    phrases = {cell for cell in cells if isinstance(cell, str) and len(cell.split()) > 1}
+    return len(phrases) > len(cells) / 2
+
+
+def _holds_labels(cells: list[Any]) -> bool:
+    return 2 <= len({plain_name(cell) for cell in cells}) <= min(50, len(cells) / 3)
+
+
+def _typed(cell: Any) -> str:
+    """A cell as it was typed: spreadsheets and JSON hand back 7 as 7.0."""
+    if isinstance(cell, float) and cell.is_integer():
+        return str(int(cell))
+    return "" if is_empty(cell) else str(cell)
+
+
+def _check_filled(cells: Sequence[Any], cause: str) -> None:
+    if rows := [row for row, cell in enumerate(cells) if is_empty(cell)]:
+        raise RowError(cause, rows, "Fill them in, or remove those rows.")
+
+
+def _labels(cells: list[Any]) -> list[Any]:
+    """Booleans if all are, else numbers if all are, else words."""
+    if nested := [row for row, cell in enumerate(cells) if isinstance(cell, list | dict)]:
+        raise RowError("More than one label", nested, "Give each example a single value.")
+    words = [" ".join(_typed(cell).split()) for cell in cells]
+    _check_filled(words, "No label")
+    distinct = set(words)
+    values: dict[str, Any] = {word: _BOOLEANS[word.lower()] for word in distinct if word.lower() in _BOOLEANS}
+    numbers = {
+        word: float(word) if "." in word else int(word) for word in distinct if _NUMBER.fullmatch(word)
+    }
+    whole = all(number == int(number) for number in numbers.values())
+    if not values or set(numbers.values()) <= {0, 1}:
+        kind = bool if values else int if whole else float
+        values |= {word: kind(number) for word, number in numbers.items()}
+    rest = distinct - values.keys()
+    if not rest:
+        return [values[word] for word in words]
+    if values and all(word.lower() in _NO_VALUE for word in rest):
+        remedy = "Fill them in or remove those rows; if it is a class, give it another name."
+        raise RowError(
+            f"The label {listing(rest)} looks like a missing value",
+            np.flatnonzero(np.isin(words, list(rest))),
+            remedy,
+        )
+    first_spelling: dict[str, str] = {}
+    if rows := [
+        row for row, word in enumerate(words) if first_spelling.setdefault(word.casefold(), word) != word
+    ]:
+        pair = listing([first_spelling[words[rows[0]].casefold()], words[rows[0]]])
+        remedy = "Spell each class one way, or rename them if they are different classes."
+        raise RowError(f"Labels that differ only by case ({pair})", rows, remedy)
+    return words

@@ -1,0 +1,12 @@
+"""Small bundled data sets. README.md in this folder says how they were made."""
+
+from pathlib import Path
+
+from layerprobe.data.examples import Examples, read_examples
+
+CITIES = Path(__file__).with_name("cities.csv")
+
+
+def cities(limit: int | None = None, seed: int = 0) -> Examples:
+    """1,500 true and false statements on which country a large city is in, grouped by city."""
+    return read_examples(CITIES, text="statement", label="label", group="city", limit=limit, seed=seed)

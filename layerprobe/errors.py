@@ -1,0 +1,38 @@
+"""The errors that a user can put right."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+
+class InputError(ValueError):
+    """Bad input. The message gives the cause and the remedy; the CLI prints it without a traceback."""
+
+
+class RowError(InputError):
+    """Bad input in particular rows, numbered from 0 unless ``unit`` says otherwise."""
+
+    def __init__(self, cause: str, rows: Iterable[int], remedy: str, unit: str = "row") -> None:
+        self.cause, self.rows, self.remedy, self.unit = cause, [int(row) for row in rows], remedy, unit
+        super().__init__(f"{cause} in {unit}{'s' * (len(self.rows) > 1)} {listing(self.rows)}. {remedy}")
+
+
+@contextmanager
+def renumbered(numbers: Sequence[int], unit: str = "row") -> Iterator[None]:
+    """Make errors name row ``i`` as its owner knows it: ``numbers[i]``, such as a line of a file."""
+    try:
+        yield
+    except RowError as error:
+        rows = sorted({numbers[row] for row in error.rows})
+        raise RowError(error.cause, rows, error.remedy, unit) from None
+
+
+def listing(items: Iterable[object], limit: int = 8) -> str:
+    """The first few items for a message, strings in quotes."""
+    items = list(items)
+    shown = ", ".join(repr(str(item)[:60]) if isinstance(item, str) else str(item) for item in items[:limit])
+    return shown + (f" and {len(items) - limit:,} more" if len(items) > limit else "")
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to quote in one of ours."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")

@@ -1,0 +1,191 @@
+"""Hidden states for a list of texts: tokenise, look in the store, and run what is missing."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xxhash
+
+from layerprobe import workers
+from layerprobe.errors import InputError, RowError, renumbered
+from layerprobe.files import check_space
+from layerprobe.hooks.activations import Activations, check_memory
+from layerprobe.hooks.fingerprint import known_shelf, shelf_of
+from layerprobe.hooks.model import Model, load_model
+from layerprobe.hooks.packing import shared_length, tree_order
+from layerprobe.hooks.runner import Read, Runner
+from layerprobe.hooks.sites import checked_sites, find_taps
+from layerprobe.hooks.store import Selection, Store
+from layerprobe.hooks.tokens import Position, Text, Tokens, tokenize
+
+log = logging.getLogger(__name__)
+
+MAX_TEXTS = 2_000_000
+_CHUNK_BATCHES = 16  # the work that an interruption can lose
+_CHUNK_BYTES = 192 * 2**20
+
+Arrays = dict[str, np.ndarray]
+
+
+def capture(
+    model: Model | str,
+    texts: Iterable[Text],
+    *,
+    site: str | Iterable[str] = "resid_post",
+    layers: int | Iterable[int] | None = None,
+    position: Position = "last",
+    template: str | None = None,
+    chat: bool = False,
+    store: str | Path | None = None,
+    max_length: int | None = None,
+    truncate: bool = False,
+) -> Activations:
+    """Run the model over the texts and keep one vector for each site, layer and text.
+
+    Args:
+        model: From :func:`load_model`, or anything that it takes.
+        texts: Strings, or lists of chat messages.
+        site: One or more of ``resid_pre``, ``resid_mid``, ``resid_post``, ``attn_out``, ``mlp_out``,
+            ``z`` and ``ln_final``.
+        layers: Block numbers from 0; by default all.
+        position: ``"last"``, ``"first"``, ``"mean"``, a token index, or one ``(start, stop)``
+            character span for each text, whose tokens are averaged.
+        template: A prompt that holds ``{text}``.
+        chat: Send each text as a user's turn in the model's chat template.
+        store: A folder that keeps the values, so that no row is computed twice.
+        max_length: The most tokens in a text, if fewer than the model's own limit.
+        truncate: Cut longer texts around the probed tokens, instead of refusing them.
+    """
+    sites = checked_sites(site)
+    if isinstance(texts, str | pd.DataFrame | dict) or hasattr(texts, "column_names"):
+        raise InputError(
+            f"Got a {type(texts).__name__} for texts. Pass a list of them, or a table's text column."
+        )
+    index, texts = texts.index if isinstance(texts, pd.Series) else None, list(texts)
+    if len(texts) > MAX_TEXTS:
+        raise InputError(f"Got {len(texts):,} texts, and the limit is {MAX_TEXTS:,}. Take a sample.")
+    model = load_model(model, lazy=True)
+    asked = model.checked_layers(layers)
+    site_layers = {site: (model.n_layers - 1,) if site == "ln_final" else asked for site in sites}
+    tokens = tokenize(
+        model, texts, position, template=template, chat=chat, max_length=max_length, truncate=truncate
+    )
+    if tokens.truncated:
+        log.warning("Truncated %d of %d texts.", len(tokens.truncated), len(texts))
+
+    job = _Job(model, tokens, site_layers)
+    keys = job.keys()
+    workers.check_ranks_agree(b"".join(keys) + repr((site_layers, model.settings(), store is None)).encode())
+    read = job.in_memory(keys) if store is None else job.in_store(keys, Store(store)).read
+    settings = model.settings() | {
+        "position": str(position) if isinstance(position, str | Integral) else "span",
+        "template": template,
+        "chat": chat or not all(isinstance(text, str) for text in texts),
+        "max_length": max_length,
+        "truncated": len(tokens.truncated),
+    }
+    return Activations(read, site_layers, keys, texts, settings, index)
+
+
+@dataclass(frozen=True)
+class _Job:
+    model: Model
+    tokens: Tokens
+    site_layers: dict[str, tuple[int, ...]]
+
+    @property
+    def names(self) -> list[str]:
+        return [f"{site}.{layer}" for site, layers in self.site_layers.items() for layer in layers]
+
+    @property
+    def row_bytes(self) -> int:
+        return 4 * self.model.config.hidden_size * len(self.names)
+
+    def keys(self) -> list[bytes]:
+        return [
+            xxhash.xxh3_128_digest(np.concatenate([span, ids]).astype("<i4").tobytes())
+            for ids, span in zip(self.tokens.ids, self.tokens.spans, strict=True)
+        ]
+
+    def in_memory(self, keys: list[bytes]) -> Callable[[str], np.ndarray]:
+        check_memory(len(keys) * self.row_bytes, "Pass store= (--store) to keep the activations on disk.")
+        first_with: dict[bytes, int] = {}
+        sources = np.array([first_with.setdefault(key, row) for row, key in enumerate(keys)])
+        whole: Arrays = {}
+        for rows, arrays in workers.from_all_ranks(self.computed(list(first_with.values()))):
+            for name, values in arrays.items():
+                if name not in whole:
+                    whole[name] = np.empty((len(keys), *values.shape[1:]), dtype=np.float32)
+                whole[name][rows] = values
+        return lambda name: whole[name][sources]
+
+    def in_store(self, keys: list[bytes], store: Store) -> Selection:
+        shelf = known_shelf(store, self.model)
+        found = shelf.select(keys, self.names) if shelf else None
+        if all(workers.gathered(found is not None and not found.missing)):
+            assert found is not None
+            return found
+        shelf = shelf_of(store, self.model)
+        workers.check_ranks_agree(shelf.folder.name.encode())
+        # Gathered, so that every rank plans the same chunks even if another job is writing.
+        missing = workers.gathered(shelf.select(keys, self.names).missing)[0]
+        check_space(shelf.folder, len(missing) * self.row_bytes)
+        for rows, arrays in self.computed(missing):
+            shelf.write([keys[row] for row in rows], arrays)
+        workers.wait_for_ranks()
+        found = shelf.select(keys, self.names)
+        if found.missing:
+            raise InputError(
+                f"{len(found.missing):,} rows are missing from {store.folder} after being written. Either it "
+                "was cleared meanwhile, or the ranks do not share it: use a folder that all machines see."
+            )
+        return found
+
+    def computed(self, rows: list[int]) -> Iterator[tuple[list[int], Arrays]]:
+        """This rank's share of the rows, a chunk at a time."""
+        chunks = workers.my_share(list(self.chunks(rows)))
+        with workers.progress("Capturing", sum(map(len, chunks)), "text") as bar:
+            for chunk in chunks:
+                yield chunk, self.run(chunk, bar)
+
+    def chunks(self, rows: list[int]) -> Iterator[list[int]]:
+        """Each cut depends only on the rows since the last. So a resumed run, or one on more ranks, forms
+        the same batches as an uninterrupted one, and rounds alike."""
+        ids, budget = self.tokens.ids, _CHUNK_BATCHES * self.model.batch_tokens
+        chunk: list[int] = []
+        size = 0
+        for row in tree_order(ids, rows):
+            size += len(ids[row]) - (shared_length(ids[row], ids[chunk[-1]]) if chunk else 0)
+            chunk.append(row)
+            if size >= budget or len(chunk) * self.row_bytes >= _CHUNK_BYTES:
+                yield chunk
+                chunk, size = [], 0
+        if chunk:
+            yield chunk
+
+    def run(self, rows: list[int], bar: Any) -> Arrays:
+        taps = [
+            tap for site, layers in self.site_layers.items() for tap in find_taps(self.model, site, layers)
+        ]
+        reads = [Read(sequence, *self.tokens.spans[row]) for sequence, row in enumerate(rows)]
+        runner, done = Runner(self.model, [self.tokens.ids[row] for row in rows], reads), bar.n
+        with renumbered(rows):
+            values = runner.run(
+                taps, on_progress=lambda share: bar.update(done + round(share * len(rows)) - bar.n)
+            )
+            arrays = {name: tensor.numpy() for name, tensor in zip(self.names, values, strict=True)}
+            for name, array in arrays.items():
+                site, layer = name.split(".")
+                if not (finite := np.isfinite(array).all(axis=1)).all():
+                    remedy = (
+                        "float16 overflows past 65,504: use dtype bfloat16 or float32, or check the weights."
+                    )
+                    raise RowError(f"Non-finite {site} at layer {layer}", np.flatnonzero(~finite), remedy)
+                if site == "z":
+                    arrays[name] = array.reshape(len(rows), self.model.config.num_attention_heads, -1)
+        return arrays

@@ -1,0 +1,263 @@
+"""The one runner: these token sequences, with these edits, read at these places."""
+
+import inspect
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from layerprobe.errors import InputError, RowError
+from layerprobe.hooks.forward import StemCache, Stop, attention_kinds, forward, inference, replaced
+from layerprobe.hooks.model import Model
+from layerprobe.hooks.packing import Batch, Group, Row, packed, padded
+from layerprobe.hooks.sites import Tap
+from layerprobe.hooks.tokens import Ids
+
+log = logging.getLogger(__name__)
+
+# Relative error of a token's state, a few blocks in. Rounding stays below it; a wrong layout is far above.
+_TOLERANCE = {torch.bfloat16: 0.1, torch.float16: 0.03}
+_FLOAT32_TOLERANCE = 5e-5
+
+
+class Read(NamedTuple):
+    """The mean state of tokens ``[start, stop)`` of a sequence."""
+
+    sequence: int
+    start: int
+    stop: int
+
+
+class Edit(Protocol):
+    """Hooks that change or watch a pass. Nothing before ``first_layer`` is touched."""
+
+    @property
+    def first_layer(self) -> int: ...
+
+    def applied(self, batch: Batch) -> AbstractContextManager[Any]: ...
+
+
+class Runner:
+    """Plans the batches once, and runs them as often as asked.
+
+    Sequences with different ``owners`` share no token, for edits that must treat them differently.
+    """
+
+    def __init__(
+        self, model: Model, ids: Sequence[Ids], reads: Sequence[Read], owners: Sequence[int] | None = None
+    ) -> None:
+        self.model, self.ids, self.reads, self.owners = model, ids, reads, owners
+        self._reads_of = defaultdict(list)
+        for index, read in enumerate(reads):
+            self._reads_of[read.sequence].append(index)
+        self._batches: list[Batch] | None = None
+        self._start = 0
+        self._saved: list[Any] = []  # for each batch, the output of block `_start - 1`
+
+    @property
+    def batches(self) -> list[Batch]:
+        if self._batches is None:
+            self._batches = self._plan()
+        return self._batches
+
+    def run(
+        self,
+        taps: Sequence[Tap],
+        edits: Sequence[Edit] = (),
+        *,
+        resume_at: int = 0,
+        on_progress: Callable[[float], None] = lambda share: None,
+    ) -> list[Float[Tensor, "read width"]]:
+        """Each tap's value at each read, in float32 on the CPU.
+
+        With ``resume_at``, the unedited input of that layer is kept, and this run and later ones
+        start from it. Ask for layers in rising order: only one layer's input is held at a time.
+        """
+        assert all(edit.first_layer >= resume_at for edit in edits)
+        while True:
+            try:
+                with inference(self.model):
+                    self._advance(resume_at)
+                    return self._run(self.batches, taps, edits, on_progress)
+            except torch.OutOfMemoryError:
+                self._shrink()
+
+    def _run(
+        self,
+        batches: Sequence[Batch],
+        taps: Sequence[Tap],
+        edits: Sequence[Edit] = (),
+        on_progress: Callable[[float], None] = lambda share: None,
+    ) -> list[Tensor]:
+        sums: dict[int, Tensor] = {}
+        cache, done = StemCache(), np.cumsum([batch.ids.numel() for batch in batches])
+        for number, batch in enumerate(batches):
+            reads, slots, offsets = self._gather_plan(batch)
+            pooled = self._pass(number, batch, cache, taps, edits, partial(_summed, batch, slots, offsets))
+            for tap, values in enumerate(pooled):
+                if tap not in sums:
+                    sums[tap] = torch.zeros(len(self.reads), values.shape[1], dtype=torch.float32)
+                sums[tap].index_add_(0, reads, values.cpu())
+            on_progress(done[number] / done[-1])
+        counts = torch.tensor([[read.stop - read.start] for read in self.reads])
+        return [sums[index].div_(counts).mul_(tap.scale) for index, tap in enumerate(taps)]
+
+    def _pass(
+        self,
+        number: int,
+        batch: Batch,
+        cache: StemCache,
+        taps: Sequence[Tap],
+        edits: Sequence[Edit],
+        pool: Callable[[Tensor], Tensor],
+    ) -> list[Tensor]:
+        pooled: dict[int, Tensor] = {}
+
+        def keep(tap: int, states: Tensor) -> None:
+            pooled[tap] = pool(states)
+            if len(pooled) == len(taps):
+                raise Stop
+
+        with ExitStack() as stack:
+            stack.enter_context(self._resumed(number))
+            for edit in edits:
+                stack.enter_context(edit.applied(batch))
+            for index, tap in enumerate(taps):
+                stack.enter_context(tap.attach(partial(keep, index)))
+            forward(self.model, batch, cache)
+        if len(pooled) < len(taps):
+            raise InputError(f"{self.model.name} never calls the module behind this site. Choose another.")
+        return [pooled[index] for index in range(len(taps))]
+
+    def _gather_plan(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        """The reads that touch a batch, their slots in it end to end, and where each read's slots begin."""
+        reads, slots = [], []
+        for sequence, path in batch.slots.items():
+            for index in self._reads_of[sequence]:
+                _, start, stop = self.reads[index]
+                if len(part := path[max(0, start - batch.offset) : max(0, stop - batch.offset)]):
+                    reads.append(index)
+                    slots.append(part)
+        offsets = np.cumsum([0, *map(len, slots)])[:-1]
+        flat = np.concatenate([np.arange(0), *slots])
+        return torch.tensor(reads, dtype=torch.long), torch.from_numpy(flat), torch.from_numpy(offsets)
+
+    def _resumed(self, number: int) -> AbstractContextManager[None]:
+        # A copy each time, because some blocks add to their input in place.
+        saved = tree_map_only(Tensor, Tensor.clone, self._saved[number]) if self._start else None
+        return replaced(list(self.model.blocks)[: self._start], lambda *args, **kwargs: saved)
+
+    def _advance(self, layer: int) -> None:
+        if layer < self._start:
+            self._start, self._saved = 0, []
+        if layer == self._start:
+            return
+        saved, cache = [], StemCache()
+
+        def keep(block: Any, args: Any, output: Any) -> None:
+            saved.append(output)
+            raise Stop
+
+        for number, batch in enumerate(self.batches):
+            with self._resumed(number), self.model.blocks[layer - 1].register_forward_hook(keep):
+                forward(self.model, batch, cache)
+        self._start, self._saved = layer, saved
+
+    def _shrink(self) -> None:
+        longest = max(range(len(self.ids)), key=lambda sequence: len(self.ids[sequence]))
+        if self.model.batch_tokens <= len(self.ids[longest]):
+            remedy = "Shorten the text, use a smaller dtype, or spread the model with device_map='auto'."
+            raise RowError("The device ran out of memory on a single text,", [longest], remedy) from None
+        self.model.batch_tokens //= 2
+        log.info("Out of device memory: trying batches of %d tokens.", self.model.batch_tokens)
+        self._batches, self._start, self._saved = None, 0, []
+
+    def _plan(self) -> list[Batch]:
+        """Packed batches where they save work and pass the check, and padded ones otherwise."""
+        model, budget = self.model, self.model.batch_tokens
+        # Past this length LongRoPE changes the frequencies for a whole batch, shared prefixes included.
+        rope = getattr(model.config, "rope_parameters", None) or {}
+        switch = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else np.inf
+        short = [sequence for sequence, ids in enumerate(self.ids) if len(ids) <= switch]
+        long = [sequence for sequence, ids in enumerate(self.ids) if len(ids) > switch]
+
+        groups = [padded(self.ids, short)]
+        if short and _may_pack(model):
+            # Attention looks back only (the check confirms it), so tokens after the last read are idle.
+            needed = [
+                ids[: max((self.reads[read].stop for read in self._reads_of[sequence]), default=1)]
+                for sequence, ids in enumerate(self.ids)
+            ]
+            trees = packed(needed, short, self.owners, model.config.hidden_size, budget)
+            size = sum(tree.stem + sum(row.width for row in tree.rows) for tree in trees)
+            if size < 0.95 * sum(len(self.ids[sequence]) for sequence in short) and self._is_exact(trees):
+                groups = trees
+        groups.append(padded(self.ids, long))
+        return [batch for group in groups if group.rows for batch in group.batches(self.ids, budget)]
+
+    def _is_exact(self, groups: list[Group]) -> bool:
+        """Compare this job's hardest rows with their sequences run alone, through the first few blocks.
+
+        Packing is silently wrong on some architectures, and on some only past a certain length, so
+        a fixed example would prove too little.
+        """
+        rows = [(group.stem, row) for group in groups for row in group.rows]
+        widest = max(rows, key=lambda pair: (pair[1].branches, pair[1].width))
+        deepest = max(rows, key=lambda pair: pair[0] + max(map(len, pair[1].paths.values())))
+        kinds = attention_kinds(self.model)
+        depth = max(min(2, self.model.n_layers - 1), *map(kinds.index, kinds))
+        try:
+            error = max(
+                self._packing_error(*pair, depth) for pair in {id(p): p for p in (widest, deepest)}.values()
+            )
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, ValueError, TypeError, IndexError, KeyError, AttributeError) as refusal:
+            log.debug("Not packing: the model refused (%s).", refusal)
+            return False
+        log.debug("Packed and unpacked states differ by %.1e.", error)
+        return error <= _TOLERANCE.get(self.model.dtype, _FLOAT32_TOLERANCE)
+
+    def _packing_error(self, stem: int, row: Row, depth: int) -> float:
+        longest = max(row.paths, key=lambda sequence: len(row.paths[sequence]))
+        chosen = list({longest, next(reversed(row.paths))})  # the last lies furthest from its ancestors
+        reads = [Read(s, token, token + 1) for s in chosen for token in range(stem + len(row.paths[s]))]
+        runner, taps = Runner(self.model, self.ids, reads), [Tap(self.model.blocks[depth])]
+        budget = self.model.batch_tokens
+        with inference(self.model):
+            # The tree mask even for a lone sequence: that is what exposes attention that looks ahead.
+            batches = Group([row], stem).batches(self.ids, budget)
+            (together,) = runner._run([replace(batch, branches=not batch.is_stem) for batch in batches], taps)
+            (alone,) = runner._run(list(padded(self.ids, chosen).batches(self.ids, budget)), taps)
+        return float(
+            ((together - alone).norm(dim=1) / alone.norm(dim=1).clamp_min(1e-30)).nan_to_num(1).max()
+        )
+
+
+def _may_pack(model: Model) -> bool:
+    """Packing needs tokens to meet only in causal attention, at the positions in ``position_ids``."""
+    return (
+        "position_ids" in inspect.signature(model.module.base_model.forward).parameters
+        and set(attention_kinds(model)) <= {"full_attention", "sliding_attention"}
+        and all(getattr(part, "is_causal", True) for part in model.blocks[0].modules())
+        and not getattr(model.config, "alibi", False)
+        and not getattr(model.module, "_is_stateful", False)
+    )
+
+
+def _summed(batch: Batch, slots: Tensor, offsets: Tensor, states: Tensor) -> Float[Tensor, "read width"]:
+    states = states.reshape(batch.ids.numel(), -1)
+    slots, offsets = slots.to(states.device), offsets.to(states.device)
+    if len(slots) == len(offsets):
+        return states[slots].float()
+    return F.embedding_bag(slots, states.float(), offsets, mode="sum")

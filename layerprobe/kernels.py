@@ -1,0 +1,76 @@
+"""The faster of torch's two float32 matrix products on a CPU.
+
+torch's default is tuned for one maker's processors, and oneDNN can be twice as fast on the other's.
+Its operator is private, so it is used only if it is there, agrees, and wins a short timing.
+"""
+
+import time
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+_SMALL = 2**14  # weights with fewer entries do not repay oneDNN's set-up
+
+
+def linear(
+    inputs: Float[Tensor, "*batch fan_in"],
+    weight: Float[Tensor, "fan_out fan_in"],
+    bias: Float[Tensor, " fan_out"] | None = None,
+) -> Float[Tensor, "*batch fan_out"]:
+    """``F.linear``, without gradients."""
+    suits = (
+        inputs.is_cpu
+        and inputs.dtype == weight.dtype == torch.float32
+        and weight.ndim == 2
+        and weight.numel() >= _SMALL
+        and inputs.numel() > 0
+        and not torch.is_autocast_enabled("cpu")
+    )
+    return (_onednn if suits and onednn_is_faster() else F.linear)(inputs, weight, bias)
+
+
+class FastLinear(TorchFunctionMode):
+    """Sends linear layers through :func:`linear`, in this thread and block, without changing a module."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if func is F.linear and not kwargs:
+            return linear(*args)
+        if func is torch.addmm and not kwargs and args[0].ndim == 1:  # GPT-2's Conv1D
+            bias, inputs, weight = args
+            return linear(inputs, weight.T, bias)
+        return func(*args, **(kwargs or {}))
+
+
+def _onednn(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if not (weight.is_contiguous() or weight.T.is_contiguous()):
+        weight = weight.contiguous()  # other strides fall to a reference kernel, a hundred times slower
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+
+
+@cache
+def onednn_is_faster() -> bool:
+    inputs, weight = torch.rand(2, 512, 512, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
+
+    def seconds(product: Callable[[Tensor, Tensor], Tensor]) -> float:
+        start = time.perf_counter()
+        product(inputs, weight)
+        return time.thread_time() - start
+
+    cores = torch.get_num_threads()
+    torch.set_num_threads(1)  # threads that wait for each other on a busy machine would blur the timing
+    try:
+        agrees = torch.allclose(_onednn(inputs, weight), F.linear(inputs, weight), rtol=1e-5)
+        default, onednn = torch.tensor([[seconds(F.linear), seconds(_onednn)] for _ in range(10)]).amin(0)
+    except (AttributeError, RuntimeError):
+        return False
+    finally:
+        torch.set_num_threads(cores)
+    return agrees and bool(1.2 * onednn < default)

@@ -1,0 +1,1 @@
+"""Probes: tensors in, tensors out."""

@@ -1,0 +1,23 @@
+"""Temperature scaling (Guo et al. 2017)."""
+
+import numpy as np
+from jaxtyping import Float, Int
+from scipy.optimize import minimize_scalar
+
+LogProbabilities = Float[np.ndarray, "example class"]
+
+
+def log_loss(log_probabilities: LogProbabilities, labels: Int[np.ndarray, " example"]) -> float:
+    return float(-log_probabilities[np.arange(len(labels)), labels].mean())
+
+
+def scaled(logits: Float[np.ndarray, "example class"], temperature: float | np.ndarray) -> LogProbabilities:
+    shifted = (logits - logits.max(1, keepdims=True)) / temperature
+    return shifted - np.log(np.exp(shifted).sum(1, keepdims=True))
+
+
+def fit_temperature(logits: Float[np.ndarray, "example class"], labels: Int[np.ndarray, " example"]) -> float:
+    """The temperature between e^-5 and e^5 of least log loss. Give it rows that were held out."""
+    logits = np.asfortranarray(logits)  # sums over a few classes are far faster across columns
+    found = minimize_scalar(lambda t: log_loss(scaled(logits, np.exp(t)), labels), bounds=(-5, 5))
+    return float(np.exp(found.x))

@@ -1,0 +1,149 @@
+"""Linear probes as scikit-learn classifiers."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from numpy.typing import ArrayLike
+from scipy.special import log_softmax
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_consistent_length, check_is_fitted, validate_data
+from torch import Tensor
+
+from layerprobe.errors import InputError
+from layerprobe.probes.calibration import fit_temperature
+from layerprobe.probes.penalties import CS, fit_logistic
+from layerprobe.probes.splits import INNER_FOLDS, Codes, inner_folds, linked_groups
+
+
+class Scaling(NamedTuple):
+    """Standardisation, as ``(x - mean) * factor``."""
+
+    mean: Float[Tensor, " unit"]
+    factor: Float[Tensor, " unit"]
+
+    @classmethod
+    def of(cls, features: Float[Tensor, "example unit"]) -> Self:
+        deviation, mean = torch.std_mean(features, dim=0, correction=0)
+        # A unit that varies by rounding alone is constant. Blown up, it would tell which batch a text was in.
+        rounding = 50 * torch.finfo(features.dtype).eps * torch.maximum(mean.abs(), mean.abs().median())
+        return cls(mean, torch.where(deviation > rounding, 1 / deviation, 0))
+
+    def __call__(self, features: Float[Tensor, "example unit"]) -> Float[Tensor, "example unit"]:
+        return (features - self.mean).mul_(self.factor)
+
+
+class LinearProbe(ClassifierMixin, BaseEstimator):
+    """Predicts from ``coef_`` and ``intercept_``, which apply to the features as they were given."""
+
+    classes_: np.ndarray
+    coef_: Float[np.ndarray, "output unit"]
+    intercept_: Float[np.ndarray, " output"]
+
+    def decision_function(self, X: ArrayLike) -> np.ndarray:
+        check_is_fitted(self)
+        margins = validate_data(self, X, reset=False) @ self.coef_.T + self.intercept_
+        return margins[:, 0] if len(self.coef_) == 1 else margins
+
+    def predict_log_proba(self, X: ArrayLike) -> Float[np.ndarray, "example class"]:
+        return margins_to_log_probabilities(self.decision_function(X))
+
+    def predict_proba(self, X: ArrayLike) -> Float[np.ndarray, "example class"]:
+        return np.exp(self.predict_log_proba(X))
+
+    def predict(self, X: ArrayLike) -> np.ndarray:
+        best = self.predict_log_proba(X).argmax(1)
+        return self.classes_[best]
+
+    def with_weights(self, coef: np.ndarray, intercept: np.ndarray, classes: ArrayLike) -> Self:
+        self.coef_, self.intercept_ = coef.astype(float), intercept.astype(float)
+        self.classes_, self.n_features_in_ = np.asarray(classes), coef.shape[1]
+        return self
+
+    def unscaled(self, scaling: Scaling) -> Self:
+        """Fold the standardisation that the probe was fitted behind into its weights."""
+        mean, factor = (part.cpu().double().numpy() for part in scaling)
+        coef = self.coef_ * factor
+        return self.with_weights(coef, self.intercept_ - coef @ mean, self.classes_)
+
+    def _checked(self, X: ArrayLike, y: ArrayLike) -> tuple[np.ndarray, Codes]:
+        X, y = validate_data(self, X, y, dtype=[np.float64, np.float32])
+        check_classification_targets(y)
+        self.classes_, labels = np.unique(y, return_inverse=True)
+        if len(self.classes_) < 2:
+            raise InputError(
+                "The labels have only one class, and a probe needs two. Add examples of another."
+            )
+        return X, labels
+
+
+class LogisticProbe(LinearProbe):
+    """Standardises, then fits L2 logistic regression with the C of least cross-validated log loss.
+
+    After ``fit``, ``C_`` is the chosen C, and ``temperature_`` the temperature that calibrates the
+    out-of-fold predictions. With ``calibrated``, predictions use that temperature.
+    """
+
+    def __init__(
+        self,
+        Cs: Sequence[float] = CS,
+        cv: int = INNER_FOLDS,
+        calibrated: bool = False,
+        device: str = "cpu",
+        random_state: int = 0,
+    ) -> None:
+        self.Cs, self.cv, self.calibrated = Cs, cv, calibrated
+        self.device, self.random_state = device, random_state
+
+    def fit(self, X: ArrayLike, y: ArrayLike, groups: ArrayLike | None = None) -> Self:
+        """Rows of one group, and identical rows, stay in one fold."""
+        X, labels = self._checked(X, y)
+        check_consistent_length(X, groups)
+        links: list[Any] = [[hash(row.tobytes()) for row in X]] + ([] if groups is None else [groups])
+        folds = inner_folds(labels, linked_groups(len(X), *links), self.random_state, self.cv)
+        if not folds.any():
+            raise InputError("Cross-validation needs cv >= 2 and two or more distinct groups of rows.")
+        features = torch.tensor(np.ascontiguousarray(X))
+        scaling = Scaling.of(features)
+        chosen = fit_logistic(
+            scaling(features).to(self.device, torch.float32)[None, None],
+            *(torch.tensor(codes, device=self.device) for codes in (labels, folds)),
+            self.Cs,
+        )
+        if not chosen.converged:
+            warnings.warn("The fit did not converge. Try smaller Cs.", ConvergenceWarning, stacklevel=2)
+        self.C_ = chosen.C
+        self.temperature_ = fit_temperature(chosen.out_of_fold[0].cpu().double().numpy(), labels)
+        weights = chosen.weights[0].cpu().numpy() / (self.temperature_ if self.calibrated else 1)
+        return self.with_weights(weights[:, :-1], weights[:, -1], self.classes_).unscaled(scaling)
+
+
+class MassMeanProbe(LinearProbe):
+    """Classifies along the differences between class means (Marks and Tegmark 2023).
+
+    Its probabilities, our addition, are those of Gaussians with one shared variance, which is
+    measured along those differences.
+    """
+
+    def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
+        X, labels = self._checked(X, y)
+        means = np.stack([X[labels == label].mean(0, dtype=float) for label in range(len(self.classes_))])
+        centre = means.mean(0)
+        span = np.linalg.svd(means - centre, full_matrices=False).Vh[: len(means) - 1]
+        along = X @ span.T.astype(X.dtype) - (means @ span.T)[labels]
+        coef = (means - centre) / max(np.mean(along**2), 1e-12)
+        intercept = np.log(np.bincount(labels)) - np.sum(coef * (means + centre), axis=1) / 2
+        if len(means) == 2:
+            coef, intercept = np.diff(coef, axis=0), np.diff(intercept)
+        return self.with_weights(coef, intercept, self.classes_)
+
+
+def margins_to_log_probabilities(margins: np.ndarray) -> Float[np.ndarray, "example class"]:
+    """From what a ``decision_function`` returns: one column a class, or a flat array for two classes."""
+    logits = np.column_stack([np.zeros(len(margins)), margins]) if margins.ndim == 1 else margins
+    return log_softmax(logits.astype(float), axis=1)

@@ -1,0 +1,72 @@
+"""Choosing each probe's penalty by cross-validation, and fitting it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from einops import rearrange, repeat
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from layerprobe.errors import InputError
+from layerprobe.probes.solver import Design, log_probabilities, solve
+
+CS = (1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0, 100.0)
+# Weak penalties take most of the iterations and seldom win. So all are solved until they can be ranked,
+# and only the two best until they are exact.
+_ROUGH, _EXACT = 2e-2, 1.5e-5
+_FINALISTS = 2
+
+
+class Chosen(NamedTuple):
+    C: float
+    weights: Float[Tensor, "probe output unit"]  # fitted on all rows; the last unit is the intercept
+    out_of_fold: Float[Tensor, "probe example class"]  # log-probabilities
+    converged: bool
+
+
+def training_rows(folds: Int[Tensor, " example"]) -> Float[Tensor, "fit example"]:
+    """The rows of each fit: all but one fold's, for each fold in turn, and last of all every row."""
+    return (folds != torch.arange(int(folds.max()) + 2, device=folds.device)[:, None]).float()
+
+
+def fit_logistic(
+    features: Float[Tensor, "probe #fit example unit"],
+    labels: Int[Tensor, " example"],
+    folds: Int[Tensor, " example"],
+    Cs: Sequence[float] = CS,
+) -> Chosen:
+    """Fit the probes with the C of least out-of-fold log loss. Each fit may have features of its own."""
+    design, rows = Design.of(features.flatten(0, 1)), training_rows(folds)
+    probes, fits, examples = len(features), len(rows), torch.arange(len(labels), device=labels.device)
+
+    def solved(Cs: list[float], start: Tensor, tolerance: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        def columns(tensor: Tensor) -> Tensor:  # [probe, fit, C, ...] to [design, column, ...]
+            return tensor.reshape(len(design.features), -1, *tensor.shape[3:])
+
+        weights, converged = solve(
+            design,
+            labels,
+            columns(repeat(rows, "fit example -> probe fit C example", probe=probes, C=len(Cs))),
+            columns(repeat(features.new_tensor(Cs), "C -> probe fit C", probe=probes, fit=fits)),
+            columns(start),
+            tolerance,
+        )
+        margins = design.margins(weights).view(*start.shape[:4], -1)[:, folds, :, :, examples]
+        out_of_fold = log_probabilities(
+            rearrange(margins, "example probe C output -> probe C output example")
+        )
+        loss = -out_of_fold[:, :, examples, labels].mean((0, 2))
+        return weights.view_as(start), out_of_fold, loss, converged.view(start.shape[:3])
+
+    classes, Cs = int(labels.max()) + 1, [float(C) for C in Cs]
+    if not Cs or not all(0 < C < torch.inf for C in Cs):
+        raise InputError(f"Got Cs={Cs}. Give one or more finite numbers above 0.")
+    weights = features.new_zeros(probes, fits, len(Cs), classes if classes > 2 else 1, features.shape[-1] + 1)
+    if len(Cs) > _FINALISTS:
+        weights, _, loss, _ = solved(Cs, weights, _ROUGH)
+        finalists = loss.argsort(stable=True)[:_FINALISTS].tolist()
+        Cs, weights = [Cs[index] for index in finalists], weights[:, :, finalists]
+    weights, out_of_fold, loss, converged = solved(Cs, weights, _EXACT)
+    best = int(loss.argmin())
+    return Chosen(Cs[best], weights[:, -1, best], out_of_fold[:, best], bool(converged[:, :, best].all()))

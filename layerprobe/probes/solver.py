@@ -1,0 +1,182 @@
+"""Many L2 logistic regressions at once, as the columns of one conjugate-gradient run.
+
+Each column minimises scikit-learn's objective, ``sum(log loss) + |w|^2 / (2 C)``, on its own rows
+with its own C. Sharing the design turns all their gradients into one matrix product.
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from layerprobe.kernels import linear
+
+MAX_ITERATIONS = 3000
+_MODES = 128  # preconditioned one by one; the rest of the spectrum is flat enough to share a scale
+_INTERCEPT_PENALTY = 1e-7  # keeps it finite in a fold that lacks a class, and is lost in rounding otherwise
+
+Weights = Float[Tensor, "design column output unit"]  # the last unit is the intercept
+Margins = Float[Tensor, "design column output example"]  # one output for two classes, else one a class
+PerColumn = Float[Tensor, "design column 1 1"]
+
+
+@dataclass(frozen=True)
+class Design:
+    """Standardised features with a column of ones, and the leading modes of their Gram matrix."""
+
+    features: Float[Tensor, "design example unit"]
+    modes: Float[Tensor, "design mode unit"]
+    spectrum: Float[Tensor, "design 1 1 mode"]
+    tail: Float[Tensor, "design 1 1 1"]  # the mean eigenvalue of the other modes
+
+    @classmethod
+    def of(cls, features: Float[Tensor, "design example unit"]) -> Self:
+        designs, examples, units = features.shape
+        if units > _MODES:  # a randomised range finder with one power iteration
+            noise = torch.randn(designs, _MODES, examples, generator=torch.Generator().manual_seed(0))
+            sketch = _times(noise.to(features), features.mT)
+            sketch = _times(_times(sketch, features), features.mT)
+            basis = torch.linalg.qr(sketch.mT.cpu()).Q.mT.to(features)
+            projected = _times(basis, features)
+        else:
+            basis, projected = torch.eye(units).to(features), features.mT
+        spectrum, rotation = torch.linalg.eigh(_times(projected, projected).cpu().double())
+        spectrum, modes = spectrum.clamp_min(0).float().to(features), rotation.mT.float().to(features) @ basis
+        rest = features.flatten(1).norm(dim=1).square() - spectrum.sum(1)
+        # The floor bounds the cancellation in `preconditioned`.
+        tail = torch.maximum(rest / max(1, min(examples, units) - _MODES), 1e-4 * spectrum[:, -1])
+        padded = F.pad(features, (0, 1), value=1.0)
+        return cls(padded, F.pad(modes, (0, 1)), spectrum[:, None, None], tail[:, None, None, None])
+
+    def margins(self, weights: Weights) -> Margins:
+        return _times(weights, self.features)
+
+    def gradient(self, residuals: Margins) -> Weights:
+        return _times(residuals, self.features.mT)
+
+    def preconditioned(self, gradient: Weights, curvature: PerColumn, penalty: PerColumn) -> Weights:
+        """Solves with ``curvature * X'X + penalty``: the Hessian, were all examples equally uncertain."""
+        flat = 1 / (curvature * self.tail + penalty)
+        extra = _times(gradient, self.modes) * (1 / (curvature * self.spectrum + penalty) - flat)
+        solved = _times(extra, self.modes.mT).addcmul_(gradient, flat)
+        solved[..., -1:] = gradient[..., -1:] / (curvature * self.features.shape[1] + _INTERCEPT_PENALTY)
+        if solved.shape[2] > 1:  # a softmax ignores what its classes share, so rounding would wander there
+            solved -= solved.mean(2, keepdim=True)
+        return solved
+
+
+def solve(
+    design: Design,
+    labels: Int[Tensor, " example"],
+    rows: Float[Tensor, "design column example"],
+    inverse_penalties: Float[Tensor, "design column"],
+    start: Weights,
+    tolerance: float,
+) -> tuple[Weights, Bool[Tensor, "design column"]]:
+    """The weights, and which columns converged: two steps running moved the margins by under ``tolerance``."""
+    outputs, units = start.shape[2:]
+    targets = (labels[None] if outputs == 1 else F.one_hot(labels, outputs).T).to(start).contiguous()
+    rows, penalty = rows[:, :, None], 1 / inverse_penalties[..., None, None]
+    ridge = F.pad(penalty.expand(-1, -1, 1, units - 1), (0, 1), value=_INTERCEPT_PENALTY)
+
+    solution, converged = start.clone(), torch.zeros_like(inverse_penalties, dtype=torch.bool)
+    active = torch.arange(start.shape[1], device=start.device)
+    weights, margins = start.clone(), design.margins(start)
+    probabilities, calm = _probabilities(margins), torch.zeros_like(inverse_penalties)
+    step, previous = torch.zeros_like(start), torch.zeros_like(start)
+    for _ in range(MAX_ITERATIONS):
+        gradient = design.gradient((probabilities - targets).mul_(rows)).addcmul_(ridge, weights)
+        spread = (1 - probabilities).mul_(probabilities).mul_(rows)
+        descent = design.preconditioned(gradient, spread.mean((2, 3), keepdim=True), penalty)
+        change = gradient - previous
+        momentum = (_dot(descent, change) / _dot(step, change)).nan_to_num(0, 0, 0).clamp_min(0)
+        direction = momentum * step - descent  # Hestenes-Stiefel
+
+        line = _Line(margins, design.margins(direction), targets, rows, ridge * direction, weights, direction)
+        length, margins, probabilities = line.minimum(probabilities, _dot(gradient, direction))
+        step, previous = length * direction, gradient
+        weights += step
+
+        moved = length.abs() * line.shift.norm(dim=(2, 3), keepdim=True) / (outputs * len(labels)) ** 0.5
+        calm = torch.where((moved[..., 0, 0] < tolerance) | (calm >= 2), calm + 1, 0)
+        unfinished = (calm < 2).any(0)
+        if not unfinished.all():  # go on without the columns that have converged in every design
+            solution[:, active], converged[:, active] = weights, calm >= 2
+            active = active[unfinished]
+            state = weights, margins, probabilities, step, previous, calm, rows, penalty, ridge
+            weights, margins, probabilities, step, previous, calm, rows, penalty, ridge = (
+                part[:, unfinished] for part in state
+            )
+            if not len(active):
+                break
+    solution[:, active], converged[:, active] = weights, calm >= 2
+    return solution, converged
+
+
+def log_probabilities(
+    margins: Float[Tensor, "*batch output example"],
+) -> Float[Tensor, "*batch example class"]:
+    logits = F.pad(margins, (0, 0, 1, 0)) if margins.shape[-2] == 1 else margins
+    return logits.log_softmax(-2).mT
+
+
+class _Line:
+    """The objective along a direction. Margins are linear in the step, so no product with X is needed."""
+
+    def __init__(
+        self,
+        margins: Margins,
+        shift: Margins,
+        targets: Float[Tensor, "output example"],
+        rows: Float[Tensor, "design column 1 example"],
+        pull: Weights,
+        weights: Weights,
+        direction: Weights,
+    ) -> None:
+        self.margins, self.shift, self.targets, self.counted = margins, shift, targets, shift * rows
+        self.ridge_slope, self.ridge_curvature = _dot(pull, weights), _dot(pull, direction)
+
+    def minimum(self, probabilities: Margins, first_slope: PerColumn) -> tuple[PerColumn, Margins, Margins]:
+        """Newton's method on the slope, bisecting when it leaves the bracket."""
+        length, slope = torch.zeros_like(first_slope), first_slope
+        low, high = torch.full_like(length, -torch.inf), torch.full_like(length, torch.inf)
+        searching = torch.ones_like(length, dtype=torch.bool)
+        for _ in range(20):
+            low, high = torch.where(slope < 0, length, low), torch.where(slope > 0, length, high)
+            newton = length - (slope / self._curvature(probabilities)).nan_to_num(0, 0, 0)
+            guess = torch.where((newton < low) | (newton > high), (low + high) / 2, newton)
+            length = torch.where(searching, guess, length)
+            margins = torch.addcmul(self.margins, length, self.shift)
+            probabilities = _probabilities(margins)
+            slope = _dot(probabilities - self.targets, self.counted)
+            slope += self.ridge_slope + length * self.ridge_curvature
+            # Over a short step the objective is quadratic, and what is left of the slope is rounding.
+            long = length.abs() * self.shift.abs().amax((2, 3), keepdim=True) > 0.05
+            searching = long & (slope.abs() > 0.1 * first_slope.abs())
+            if not searching.any():
+                break
+        return length, margins, probabilities
+
+    def _curvature(self, probabilities: Margins) -> PerColumn:
+        weighted = probabilities * self.shift
+        mean = weighted if weighted.shape[2] == 1 else weighted.sum(2, keepdim=True)
+        return _dot(probabilities * self.counted, self.shift - mean).clamp_min(0) + self.ridge_curvature
+
+
+def _probabilities(margins: Margins) -> Margins:
+    return margins.sigmoid() if margins.shape[2] == 1 else margins.softmax(2)
+
+
+def _dot(first: Tensor, second: Tensor) -> PerColumn:
+    return (first * second).sum((2, 3), keepdim=True)
+
+
+def _times(
+    vectors: Float[Tensor, "design *column inner"], matrix: Float[Tensor, "design outer inner"]
+) -> Float[Tensor, "design *column outer"]:
+    if len(matrix) == 1:
+        return linear(vectors, matrix[0])
+    return (vectors.flatten(1, -2) @ matrix.mT).view(*vectors.shape[:-1], -1)
