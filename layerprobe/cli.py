@@ -16,9 +16,7 @@ from layerprobe.errors import InputError
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
-app = typer.Typer(
-    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
-)
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 cache = typer.Typer(no_args_is_help=True, help="List or clear stored activations.")
 app.add_typer(cache, name="cache")
 
@@ -48,9 +46,7 @@ Layers = Annotated[str | None, Option(help="Such as 0,4,8-15; by default all.")]
 Position = Annotated[str, Option(help="last, first, mean or a token index.")]
 Template = Annotated[str | None, Option(help="A prompt that holds {text}.")]
 Chat = Annotated[bool, Option("--chat", help="Send each text as a user's turn in the chat template.")]
-MaxLength = Annotated[
-    int | None, Option(min=1, help="The most tokens in a text, if below the model's limit.")
-]
+MaxLength = Annotated[int | None, Option(min=1, help="The most tokens in a text, if below the model's limit.")]
 Truncate = Annotated[bool, Option("--truncate", help="Cut over-long texts instead of refusing them.")]
 StoreFolder = Annotated[
     Path | None, Option(envvar="LAYERPROBE_STORE", help="Where work is kept; by default your cache folder.")
@@ -92,9 +88,7 @@ def sweep(
     folds: Annotated[int | None, Option(help="Outer folds, so that every row is tested.")] = None,
     test_size: Annotated[float, Option(help="The share of rows held out.")] = 0.25,
     probe: ProbeKind = ProbeKind.logistic,
-    sample_k: Annotated[
-        bool, Option("--sample-k", help="Also probe k units, drawn at five temperatures.")
-    ] = False,
+    sample_k: Annotated[bool, Option("--sample-k", help="Also probe k units, drawn at five temperatures.")] = False,
     k: Annotated[int, Option(min=1, help="How many units --sample-k draws.")] = 32,
     controls: Annotated[bool, Option(help="The shuffled, majority and words controls.")] = True,
     bins: Annotated[int, Option(min=1, max=1000, help="Confidence bins for ECE.")] = 10,
@@ -189,9 +183,7 @@ def clear_cache(
     """Delete what layerprobe stored, and nothing else."""
     from layerprobe.hooks.store import Store
 
-    shelves = [
-        s for s in Store(_store(store)).shelves() if model in (None, (s.manifest() or {}).get("model"))
-    ]
+    shelves = [s for s in Store(_store(store)).shelves() if model in (None, (s.manifest() or {}).get("model"))]
     for shelf in shelves:
         shelf.clear()
     print(f"Cleared {len(shelves)} stored model(s) from {_store(store)}")
@@ -237,9 +229,7 @@ def _layers(text: str | None) -> list[int] | None:
     parts = [re.fullmatch(r"\s*(-?\d{1,4})(?:-(\d{1,4}))?\s*", part) for part in text.split(",")]
     spans = [range(int(part[1]), int(part[2] or part[1]) + 1) if part else range(0) for part in parts]
     if not all(spans):
-        raise InputError(
-            f"Cannot read the layers {text!r}. Write numbers and rising ranges, such as 0,4,8-15."
-        )
+        raise InputError(f"Cannot read the layers {text!r}. Write numbers and rising ranges, such as 0,4,8-15.")
     return [layer for span in spans for layer in span]
 
 

@@ -60,7 +60,7 @@ def onednn_is_faster() -> bool:
     inputs, weight = torch.rand(2, 512, 512, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
 
     def seconds(product: Callable[[Tensor, Tensor], Tensor]) -> float:
-        start = time.perf_counter()
+        start = time.thread_time()
         product(inputs, weight)
         return time.thread_time() - start
 

@@ -64,7 +64,7 @@ def reliability(predictions: pd.DataFrame, bins: Bins, title: str, figure: Figur
             counts, hits = members.sum(1), members @ predictions.correct.to_numpy()
             confidence = members @ predictions[column].to_numpy() / counts
             low, high = beta.ppf([[0.025], [0.975]], hits + 0.5, counts - hits + 0.5)
-            style = series_style(index) | {"markersize": 4}
+            style: dict[str, Any] = series_style(index) | {"markersize": 4}
             diagram.plot(confidence, hits / counts, label=label, **style)
             diagram.vlines(
                 confidence,
@@ -118,9 +118,7 @@ def plot_models(
 ) -> Figure:
     """Several sweeps overlaid by relative depth: 0 is the first block's output and 1 the last's."""
     named = (
-        results.items()
-        if isinstance(results, Mapping)
-        else [(r.settings.get("model", "array"), r) for r in results]
+        results.items() if isinstance(results, Mapping) else [(r.settings.get("model", "array"), r) for r in results]
     )
     with panels(figure, len(metrics), (3.6 * len(metrics), 3.1)) as (figure, axes):
         for index, (name, result) in enumerate(named):

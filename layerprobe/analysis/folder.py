@@ -49,9 +49,7 @@ def write_folder(folder: Path, files: Mapping[str, bytes]) -> None:
         staging.rename(folder if fresh else folder / _READY)
         _move_in(folder)
     except OSError as error:
-        raise InputError(
-            f"Cannot write to {folder}: {error.strerror}. Free space, or choose another."
-        ) from error
+        raise InputError(f"Cannot write to {folder}: {error.strerror}. Free space, or choose another.") from error
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 

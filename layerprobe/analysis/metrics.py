@@ -48,16 +48,10 @@ def ece(confidence: ArrayLike, correct: ArrayLike, bins: int = 10, *, equal_mass
     """
     confidence, correct = np.asarray(confidence, dtype=float), np.asarray(correct, dtype=float)
     if confidence.ndim != 1 or confidence.shape != correct.shape or not len(correct):
-        raise InputError(
-            f"Got shapes {confidence.shape} and {correct.shape}. Give two flat arrays of one length."
-        )
+        raise InputError(f"Got shapes {confidence.shape} and {correct.shape}. Give two flat arrays of one length.")
     if not (((confidence >= 0) & (confidence <= 1)).all() and np.isin(correct, (0, 1)).all()):
-        raise InputError(
-            "Confidences must lie in [0, 1] and `correct` be 0 or 1. Turn logits into probabilities."
-        )
-    return float(
-        np.abs(Bins(bins, equal_mass).members(confidence) @ (confidence - correct)).sum() / len(correct)
-    )
+        raise InputError("Confidences must lie in [0, 1] and `correct` be 0 or 1. Turn logits into probabilities.")
+    return float(np.abs(Bins(bins, equal_mass).members(confidence) @ (confidence - correct)).sum() / len(correct))
 
 
 class Bootstrap:
@@ -72,9 +66,7 @@ class Bootstrap:
         for row in counts[1:]:
             row[:] = np.bincount(random.integers(size, size=size), minlength=size)
         step = max(16, _BLOCK // len(groups))
-        self._blocks = [
-            counts[first : first + step, groups].T.copy() for first in range(0, len(counts), step)
-        ]
+        self._blocks = [counts[first : first + step, groups].T.copy() for first in range(0, len(counts), step)]
         self._uniform = random.random((len(groups), 200), dtype=np.float32)
         self.bins = bins
 
@@ -98,9 +90,7 @@ class Bootstrap:
 
         sums = self.samples(lambda weights: terms @ weights)
         (size, *totals), gap_sums, by_class = np.split(sums, [4, 4 + len(gaps)])
-        scores = {
-            name: total / size for name, total in zip(("accuracy", "nll", "brier"), totals, strict=True)
-        }
+        scores = {name: total / size for name, total in zip(("accuracy", "nll", "brier"), totals, strict=True)}
         scores["ece"] = np.abs(gap_sums).sum(0) / size
         if ranked:
             hits, counts = np.split(by_class, 2)
@@ -117,9 +107,7 @@ class Bootstrap:
 
     def auroc(self, scores: PerExample, positive: Bool[np.ndarray, " example"]) -> Samples:
         negatives = np.flatnonzero(~positive)[np.argsort(scores[~positive])]
-        below, through = (
-            np.searchsorted(scores[negatives], scores[positive], side) for side in ("left", "right")
-        )
+        below, through = (np.searchsorted(scores[negatives], scores[positive], side) for side in ("left", "right"))
 
         def area(weights: Weights) -> Samples:
             passed = np.zeros((len(negatives) + 1, weights.shape[1]))
@@ -130,9 +118,7 @@ class Bootstrap:
 
         return self.samples(area)
 
-    def _macro_auroc(
-        self, log_probabilities: LogProbabilities, truth: Bool[np.ndarray, "example class"]
-    ) -> Samples:
+    def _macro_auroc(self, log_probabilities: LogProbabilities, truth: Bool[np.ndarray, "example class"]) -> Samples:
         """One class against the rest, by log-odds, which keep their order where probabilities saturate."""
         areas = []
         for column in [1] if truth.shape[1] == 2 else np.flatnonzero(truth.any(0)):

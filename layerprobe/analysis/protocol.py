@@ -58,9 +58,7 @@ def make_protocol(
     if folds is not None and folds not in range(2, 21):
         raise InputError(f"Got folds={folds}. Give a whole number from 2 to 20.")
     if not 0 < test_size < 1 or seed < 0:
-        raise InputError(
-            f"Got test_size={test_size} and seed={seed}. Give a share such as 0.25 and a seed from 0."
-        )
+        raise InputError(f"Got test_size={test_size} and seed={seed}. Give a share such as 0.25 and a seed from 0.")
 
     notes = []
     if split is not None:
@@ -77,24 +75,16 @@ def make_protocol(
         tests = [partition(codes, linked, [1 - test_size, test_size], seed) == 1]
     if len(np.unique(codes[np.any(tests, axis=0)])) < 2:
         raise InputError("The test rows hold fewer than two classes. Add examples, or test on more of them.")
-    return Protocol(
-        classes, codes, linked, [_split(test, classes, codes, linked, seed) for test in tests], notes
-    )
+    return Protocol(classes, codes, linked, [_split(test, classes, codes, linked, seed) for test in tests], notes)
 
 
 def _column(values: Any, name: str, size: int) -> pd.Series:
     if isinstance(values, str) or not isinstance(values, Iterable) or getattr(values, "ndim", 1) != 1:
-        raise InputError(
-            f"Got a {type(values).__name__} for the {name}s. Pass a flat list, one for each example."
-        )
+        raise InputError(f"Got a {type(values).__name__} for the {name}s. Pass a flat list, one for each example.")
     items = values.tolist() if hasattr(values, "tolist") else list(values)
-    column = pd.Series(
-        [item.item() if isinstance(item, np.generic) else item for item in items], dtype=object
-    )
+    column = pd.Series([item.item() if isinstance(item, np.generic) else item for item in items], dtype=object)
     if len(column) != size:
-        raise InputError(
-            f"Got {len(column):,} {name}s for {size:,} examples. Pass one each, in the same order."
-        )
+        raise InputError(f"Got {len(column):,} {name}s for {size:,} examples. Pass one each, in the same order.")
     if (missing := column.isna() | (column == "")).any():
         raise RowError(f"No {name}", np.flatnonzero(missing), "Fill them in, or remove those rows.")
     if (nested := ~column.map(pd.api.types.is_scalar)).any():
@@ -106,17 +96,15 @@ def _encoded(labels: pd.Series) -> tuple[list[Any], Codes]:
     kinds = {isinstance(label, int | float) for label in labels}
     if len(kinds) > 1:
         raise InputError(f"The labels mix numbers and words: {listing(labels.unique())}. Use one kind.")
-    codes, classes = pd.factorize(labels if True in kinds else labels.map(str), sort=True)
+    codes, classes = pd.factorize(labels.infer_objects() if True in kinds else labels.map(str), sort=True)
     if len(classes) < 2:
-        raise InputError(
-            f"Every label is {classes[0]!r}, and a probe needs two classes. Add examples of another."
-        )
+        raise InputError(f"Every label is {classes[0]!r}, and a probe needs two classes. Add examples of another.")
     if len(classes) > MAX_CLASSES:
         raise InputError(
             f"The labels have {len(classes):,} classes, and the limit is {MAX_CLASSES}. "
             "Check that this is the label column, or merge its values into classes."
         )
-    return list(classes), codes
+    return np.array(list(classes)).tolist(), codes  # of one type, even if 1 and 2.5 were given
 
 
 def _check_groups(classes: list[Any], labels: Codes, groups: Codes) -> None:

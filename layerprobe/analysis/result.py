@@ -94,9 +94,7 @@ class Result(ABC):
         frames = {"metrics": self.table, **self.frames}
         files = {f"{name}.csv": to_csv(frame) for name, frame in frames.items()}
         if self.arrays:
-            files[_ARRAYS] = safetensors.numpy.save(
-                {k: np.ascontiguousarray(v) for k, v in self.arrays.items()}
-            )
+            files[_ARRAYS] = safetensors.numpy.save({k: np.ascontiguousarray(v) for k, v in self.arrays.items()})
         pictures = []
         for name, figure, caption in self.pictures():
             files[f"{name}.png"], files[f"{name}.pdf"] = rendered(figure, "png"), rendered(figure, "pdf")
@@ -131,9 +129,7 @@ def load_result(folder: str | Path) -> Any:
     folder = Path(folder).expanduser()
     run = folders.read_record(folder)
     if run is None:
-        raise InputError(
-            f"{folder} has no {folders.RECORD} from layerprobe. Give a folder that a study wrote."
-        )
+        raise InputError(f"{folder} has no {folders.RECORD} from layerprobe. Give a folder that a study wrote.")
     try:
         if run["version"] > folders.VERSION or not run["study"].isidentifier():
             raise InputError(f"{folder} was written by a newer layerprobe. Upgrade to open it.")

@@ -35,15 +35,11 @@ def read_csv(path: Path, types: dict[str, str]) -> pd.DataFrame:
         path,
         read_options=pyarrow.csv.ReadOptions(block_size=2**26),  # a row must fit in one
         parse_options=pyarrow.csv.ParseOptions(newlines_in_values=True),
-        convert_options=pyarrow.csv.ConvertOptions(
-            column_types={name: _TYPES[kind] for name, kind in types.items()}
-        ),
+        convert_options=pyarrow.csv.ConvertOptions(column_types={name: _TYPES[kind] for name, kind in types.items()}),
     ).to_pandas()
     frame = frame.astype({name: kind for name, kind in types.items() if kind != "str"})
     return _on_text(frame, types, lambda text: text.str.removeprefix("'"))
 
 
-def _on_text(
-    frame: pd.DataFrame, types: dict[str, str], change: Callable[[pd.Series], pd.Series]
-) -> pd.DataFrame:
+def _on_text(frame: pd.DataFrame, types: dict[str, str], change: Callable[[pd.Series], pd.Series]) -> pd.DataFrame:
     return frame.assign(**{name: change(frame[name]) for name, kind in types.items() if kind == "str"})

@@ -54,9 +54,7 @@ def series_style(index: int) -> dict[str, Any]:
     return {"color": COLOURS[index % len(COLOURS)], "marker": MARKERS[index % len(MARKERS)]}
 
 
-def draw(
-    ax: Axes, rows: pd.DataFrame, label: str, *, band: bool = False, x: str = "layer", **style: Any
-) -> None:
+def draw(ax: Axes, rows: pd.DataFrame, label: str, *, band: bool = False, x: str = "layer", **style: Any) -> None:
     """One series of a tidy table against depth; a level line if it has no layer."""
     if rows.empty:
         return
@@ -77,9 +75,7 @@ def legend_below(figure: Figure, axes: Sequence[Axes], columns: int = 4, **optio
     # Collected by hand, because matplotlib would drop a user's label that starts with "_".
     marks = {str(mark.get_label()): mark for ax in axes for mark in ax.lines}
     marks = {label: mark for label, mark in marks.items() if not label.startswith("_child")}
-    legend = figure.legend(
-        marks.values(), [" "] * len(marks), loc="outside lower center", ncols=columns, **options
-    )
+    legend = figure.legend(marks.values(), [" "] * len(marks), loc="outside lower center", ncols=columns, **options)
     for text, label in zip(legend.get_texts(), marks, strict=True):
         text.set_text(label if len(label) <= 48 else label[:47] + "…")
 

@@ -40,7 +40,7 @@ def sweep(
     folds: int | None = None,
     test_size: float = 0.25,
     probe: Any = "logistic",
-    sample_k: SampleK | None = None,
+    sample_k: SampleK | bool | None = None,
     controls: bool = True,
     bins: int = 10,
     equal_mass: bool = False,
@@ -69,7 +69,7 @@ def sweep(
     """
     acts = activations if isinstance(activations, Activations) else Activations.of_array(activations, texts)
     estimator, binning = checked_probe(probe, seed), Bins(bins, equal_mass)
-    sample_k = SampleK() if sample_k is True else sample_k or None  # type: ignore[comparison-overlap]
+    sample_k = SampleK() if sample_k is True else sample_k or None
     _check_same_rows(acts, labels, groups, split)
     examples = labels if isinstance(labels, Examples) else None
     if examples is not None:
@@ -110,21 +110,15 @@ def sweep(
     projected = np.sort(np.random.default_rng(seed).permutation(len(acts))[:_PROJECTED])
     bootstrap = Bootstrap(protocol.groups[protocol.tested], binning, resamples, seed)
     target = workers.checked_device(device)
-    variants = Variants(
-        acts.layer, protocol, bootstrap, estimator, sample_k, controls, projected, target, seed
-    )
-    side_by_side = (
-        _FIT_MEMORY // (_COPIES * variants.features(acts.layers[0]).nbytes) if target.type == "cpu" else 1
-    )
+    variants = Variants(acts.layer, protocol, bootstrap, estimator, sample_k, controls, projected, target, seed)
+    side_by_side = _FIT_MEMORY // (_COPIES * variants.features(acts.layers[0]).nbytes) if target.type == "cpu" else 1
     fitted = workers.share(variants.at_layer, acts.layers, "Fitting", "layer", side_by_side)
     outcomes = dict(zip(acts.layers, fitted, strict=True))
 
     probes = [outcome.conditions[0] for outcome in fitted]
     best = min(probes, key=lambda condition: condition.fits[0].loss)
     for condition in probes:
-        condition.scores["accuracy_vs_best"] = estimate(
-            "accuracy_vs_best", condition.accuracy - best.accuracy
-        )
+        condition.scores["accuracy_vs_best"] = estimate("accuracy_vs_best", condition.accuracy - best.accuracy)
     conditions = [c for same in zip(*(outcome.conditions for outcome in fitted), strict=True) for c in same]
     conditions += variants.across_layers(outcomes, strings)
     notes = _notes(protocol, conditions, acts, examples)
@@ -173,9 +167,7 @@ def _notes(
 ) -> list[str]:
     notes = list(protocol.notes)
     chance = 1 / len(np.unique(protocol.labels[protocol.tested]))
-    if below := [
-        c.layer for c in conditions if c.variant == "probe" and c.scores["balanced_accuracy"].high < chance
-    ]:
+    if below := [c.layer for c in conditions if c.variant == "probe" and c.scores["balanced_accuracy"].high < chance]:
         columns = examples.possible_groups() if examples is not None else []
         notes.append(
             f"Accuracy is below chance at layer {listing(below)}. Unless that is luck (about one layer in 40), "

@@ -69,8 +69,7 @@ class SweepResult(Result):
             estimator.C_ = fit.C
         estimator.temperature_ = fit.temperature
         coef, intercept = (
-            self.arrays[name][index] / (fit.temperature if calibrated else 1)
-            for name in ("coef", "intercept")
+            self.arrays[name][index] / (fit.temperature if calibrated else 1) for name in ("coef", "intercept")
         )
         return estimator.with_weights(coef, intercept, self.run["classes"])
 
@@ -89,9 +88,7 @@ class SweepResult(Result):
         if tied:
             text += f" Not distinguishable from it in accuracy: layer{'s' * (len(tied) > 1)} {ranges(tied)}."
         if not (nested := self._scores(NESTED)).empty:
-            text += (
-                f" With the layer chosen anew in each outer fold, accuracy is {nested.value['accuracy']:.3f}."
-            )
+            text += f" With the layer chosen anew in each outer fold, accuracy is {nested.value['accuracy']:.3f}."
         found = {"shuffled labels": self._scores("shuffled", self.best_layer)}
         found |= {"the majority class": self._scores("majority"), "the words alone": self._scores("words")}
         if controls := {name: rows.value["accuracy"] for name, rows in found.items() if not rows.empty}:
@@ -120,17 +117,14 @@ class SweepResult(Result):
         if layers is None:
             layers = sorted({swept[0], swept[len(swept) // 4], self.best_layer, swept[-1]})
         points = {
-            layer: self.arrays["projection"][swept.index(self._checked(layer))]
-            for layer in np.ravel(list(layers))
+            layer: self.arrays["projection"][swept.index(self._checked(layer))] for layer in np.ravel(list(layers))
         }
         return figures.projection(points, labels.iloc[self.arrays["projected"]], figure)
 
     def mistakes(self, count: int = 10, layer: int | None = None) -> pd.DataFrame:
         """The held-out examples that a layer's probe gets wrong most confidently."""
         rows = self._predicted("probe", self._checked(layer))
-        wrong = rows[~rows.correct].nlargest(count, "confidence")[
-            ["example", "label", "predicted", "confidence"]
-        ]
+        wrong = rows[~rows.correct].nlargest(count, "confidence")[["example", "label", "predicted", "confidence"]]
         return wrong.merge(self.examples.filter(["example", "text"]), on="example")
 
     def pictures(self) -> Iterator[tuple[str, Figure, str]]:
@@ -150,12 +144,8 @@ class SweepResult(Result):
         metrics, is_probe = [*METRICS, "ece_floor"], self.table.variant == "probe"
         at_best = self.table.layer.fillna(self.best_layer) == self.best_layer
         tables = {
-            "The probe at each layer, with 95% intervals": with_intervals(
-                self.table[is_probe], ["layer"], metrics
-            ),
-            f"Every variant at layer {self.best_layer}": with_intervals(
-                self.table[at_best], ["variant"], metrics
-            ),
+            "The probe at each layer, with 95% intervals": with_intervals(self.table[is_probe], ["layer"], metrics),
+            f"Every variant at layer {self.best_layer}": with_intervals(self.table[at_best], ["variant"], metrics),
         }
         if {"predictions", "examples"} <= self.frames.keys():
             tables["The most confident mistakes"] = self.mistakes().round({"confidence": 3})
@@ -173,7 +163,5 @@ class SweepResult(Result):
     def _predicted(self, variant: str, layer: int) -> pd.DataFrame:
         rows = self.predictions[self.predictions.variant == variant]
         if rows.empty:
-            raise InputError(
-                f"Unknown variant {variant!r}. Choose from {listing(self.table.variant.unique(), 20)}."
-            )
+            raise InputError(f"Unknown variant {variant!r}. Choose from {listing(self.table.variant.unique(), 20)}.")
         return rows[rows.layer.fillna(layer) == layer]

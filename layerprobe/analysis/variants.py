@@ -80,17 +80,13 @@ class Variants:
         conditions = [self.scored(variant, layer, fitted) for variant, fitted in fits.items()]
         return LayerOutcome(conditions, best_units, _projection(features[self.projected]))  # type: ignore[arg-type]
 
-    def across_layers(
-        self, outcomes: dict[int, LayerOutcome], texts: Sequence[str] | None
-    ) -> Iterator[Condition]:
+    def across_layers(self, outcomes: dict[int, LayerOutcome], texts: Sequence[str] | None) -> Iterator[Condition]:
         splits, labels = self.protocol.splits, self.protocol.labels
         if len(splits) > 1:  # each fold's own choice of layer, which its test rows had no part in
             by_split = zip(*(outcome.conditions[0].fits for outcome in outcomes.values()), strict=True)
             yield self.scored(NESTED, None, [min(fits, key=lambda fit: fit.loss) for fits in by_split])
         if self.sample_k:
-            yield self.scored(
-                REFERENCE, None, [self._top_k_of_all(outcomes, index) for index in range(len(splits))]
-            )
+            yield self.scored(REFERENCE, None, [self._top_k_of_all(outcomes, index) for index in range(len(splits))])
         if self.controls:
             yield self.scored("majority", None, [fit_majority(labels[s.train], len(s.test)) for s in splits])
         if self.controls and texts is not None:
@@ -107,17 +103,13 @@ class Variants:
             remedy = "Capture in bfloat16 or float32, which do not overflow, or remove those rows."
             raise RowError(f"Non-finite activations at layer {layer}", np.flatnonzero(~finite.cpu()), remedy)
         if self.sample_k and self.sample_k.k > features.shape[1]:
-            raise InputError(
-                f"k={self.sample_k.k}, but a layer has {features.shape[1]} units. Choose a smaller k."
-            )
+            raise InputError(f"k={self.sample_k.k}, but a layer has {features.shape[1]} units. Choose a smaller k.")
         return features
 
     def scored(self, variant: str, layer: int | None, fits: list[Fit]) -> Condition:
         protocol, labels = self.protocol, self.protocol.labels[self.protocol.tested]
         if variant == "shuffled":
-            labels = np.concatenate(
-                [protocol.shuffled(split, self.seed)[split.test] for split in protocol.splits]
-            )
+            labels = np.concatenate([protocol.shuffled(split, self.seed)[split.test] for split in protocol.splits])
         raw = np.concatenate([fit.test for fit in fits])
         calibrated = np.concatenate([scaled(fit.test, fit.temperature) for fit in fits])
         samples = self.bootstrap.score(raw, labels, ranked=True)

@@ -31,18 +31,14 @@ def filled(cells: list[Any]) -> int:
 def _evenness(text: str, separator: str) -> float:
     rows = csv.reader(io.StringIO(text[: 2**22]), delimiter=separator)
     widths = [len(cells) for cells in islice(filter(filled, rows), _SAMPLE)]
-    return max((count for width, count in Counter(widths).items() if width > 1), default=0) / max(
-        1, len(widths)
-    )
+    return max((count for width, count in Counter(widths).items() if width > 1), default=0) / max(1, len(widths))
 
 
 def _rows(text: str, separator: str, **dialect: Any) -> Grid:
     # "a, b" on every line is a way of typing the separator; a space in only some cells is text.
     lines = [line for line in text[: 2**16].splitlines()[:-1] if separator in line]
     spaced = bool(lines) and all(line.count(separator) == line.count(separator + " ") for line in lines)
-    reader = csv.reader(
-        io.StringIO(text), delimiter=separator, strict=True, skipinitialspace=spaced, **dialect
-    )
+    reader = csv.reader(io.StringIO(text), delimiter=separator, strict=True, skipinitialspace=spaced, **dialect)
     grid, line = [], 1
     try:
         for cells in reader:

@@ -42,9 +42,7 @@ class Examples:
     def possible_groups(self) -> list[str]:
         """The other columns whose values each tie a few rows together, the finest first."""
         used = {self.settings[f"{role}_column"] for role in ("text", "label", "group", "split")}
-        counts = {
-            name: len(set(map(str, cells))) for name, cells in self.table.columns.items() if name not in used
-        }
+        counts = {name: len(set(map(str, cells))) for name, cells in self.table.columns.items() if name not in used}
         fitting = [name for name, count in counts.items() if 10 <= count <= 0.9 * len(self)]
         return sorted(fitting, key=lambda name: -counts[name])
 
@@ -79,9 +77,7 @@ def read_examples(
             else _only(table, "label", LABEL_NAMES, _holds_labels, taken)
         )
     if label is not None and plain_name(label) in (plain_name(text), plain_name(group)):
-        raise InputError(
-            f"The column {label!r} is both the label and the text or group. Name another for one."
-        )
+        raise InputError(f"The column {label!r} is both the label and the text or group. Name another for one.")
 
     table = table.sample(limit, seed)
     with renumbered(table.numbers, table.unit):
@@ -91,7 +87,7 @@ def read_examples(
         groups = [plain_name(_typed(cell)) for cell in table.column(group)] if group else None
         _check_filled(groups or [], "No group")
     roles = {"text": text, "label": label, "group": group, "split": split}
-    settings = {f"{role}_column": name and plain_name(name) for role, name in roles.items()}
+    settings: dict[str, Any] = {f"{role}_column": name and plain_name(name) for role, name in roles.items()}
     settings |= {"data": table.name, "limit": limit}
     return Examples(texts, labels, groups, table.column(split) if split else None, table, settings)
 
@@ -101,14 +97,10 @@ def as_string(text: Any) -> str:
     return text if isinstance(text, str) else "\n".join(f"{turn['role']}: {turn['content']}" for turn in text)
 
 
-def _only(
-    table: Table, role: str, names: Sequence[str], fits: Callable[[list[Any]], bool], taken: set[str]
-) -> str:
+def _only(table: Table, role: str, names: Sequence[str], fits: Callable[[list[Any]], bool], taken: set[str]) -> str:
     free = [name for name in table.columns if name not in taken]
     found = [name for name in free if name in names] or [name for name in free if fits(table.columns[name])]
-    if any(
-        name not in names and name in {plain_name(cell) for cell in table.columns[name]} for name in found
-    ):
+    if any(name not in names and name in {plain_name(cell) for cell in table.columns[name]} for name in found):
         raise InputError(f"{table.name} seems to have no header: its first row looks like data. Add one.")
     if len(found) != 1:
         raise InputError(
@@ -147,9 +139,7 @@ def _labels(cells: list[Any]) -> list[Any]:
     _check_filled(words, "No label")
     distinct = set(words)
     values: dict[str, Any] = {word: _BOOLEANS[word.lower()] for word in distinct if word.lower() in _BOOLEANS}
-    numbers = {
-        word: float(word) if "." in word else int(word) for word in distinct if _NUMBER.fullmatch(word)
-    }
+    numbers = {word: float(word) if "." in word else int(word) for word in distinct if _NUMBER.fullmatch(word)}
     whole = all(number == int(number) for number in numbers.values())
     if not values or set(numbers.values()) <= {0, 1}:
         kind = bool if values else int if whole else float
@@ -165,9 +155,7 @@ def _labels(cells: list[Any]) -> list[Any]:
             remedy,
         )
     first_spelling: dict[str, str] = {}
-    if rows := [
-        row for row, word in enumerate(words) if first_spelling.setdefault(word.casefold(), word) != word
-    ]:
+    if rows := [row for row, word in enumerate(words) if first_spelling.setdefault(word.casefold(), word) != word]:
         pair = listing([first_spelling[words[rows[0]].casefold()], words[rows[0]]])
         remedy = "Spell each class one way, or rename them if they are different classes."
         raise RowError(f"Labels that differ only by case ({pair})", rows, remedy)

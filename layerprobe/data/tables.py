@@ -34,9 +34,7 @@ class Table:
 
     def column(self, name: str) -> list[Any]:
         if plain_name(name) not in self.columns:
-            raise InputError(
-                f"{self.name} has no column {name!r}. Its columns are {listing(self.columns, 20)}."
-            )
+            raise InputError(f"{self.name} has no column {name!r}. Its columns are {listing(self.columns, 20)}.")
         return self.columns[plain_name(name)]
 
     def sample(self, limit: int | None, seed: int) -> Self:
@@ -68,9 +66,7 @@ def read_table(
     suffix = path.suffix.lower()
     with _explained(path):
         if path.stat().st_size > MAX_BYTES:
-            raise InputError(
-                f"{path} is over the limit of {MAX_BYTES // 10**9} GB. Split it, or drop columns."
-            )
+            raise InputError(f"{path} is over the limit of {MAX_BYTES // 10**9} GB. Split it, or drop columns.")
         if suffix not in _SUFFIXES:
             raise InputError(f"Cannot tell what {path} holds. Save it as one of {', '.join(_SUFFIXES)}.")
         if suffix == ".parquet":
@@ -101,18 +97,14 @@ def _explained(path: Path) -> Iterator[None]:
     except InputError:
         raise
     except OSError as error:
-        raise InputError(
-            f"Cannot read {path} ({error.strerror or first_line(error)}). Check the path."
-        ) from error
+        raise InputError(f"Cannot read {path} ({error.strerror or first_line(error)}). Check the path.") from error
     except UnicodeError as error:
         raise InputError(
             f"Cannot decode {path} ({first_line(error)}). Save it as UTF-8, or name its encoding, "
             "such as --encoding cp1252 or --encoding utf-16."
         ) from error
     except Exception as error:  # zip, XML, JSON and Arrow each raise their own
-        raise InputError(
-            f"Cannot read {path} as {path.suffix} ({first_line(error)}). Save it again."
-        ) from error
+        raise InputError(f"Cannot read {path} as {path.suffix} ({first_line(error)}). Save it again.") from error
 
 
 def _check_rows(name: str, count: int) -> None:
@@ -139,9 +131,7 @@ def _worksheet(path: Path, sheet: str | None) -> Grid:
     return grids.popitem()[1]
 
 
-def _from_grid(
-    name: str, grid: Grid, unit: str, expected: Collection[str], headerless: Sequence[str] | None
-) -> Table:
+def _from_grid(name: str, grid: Grid, unit: str, expected: Collection[str], headerless: Sequence[str] | None) -> Table:
     _check_rows(name, len(grid))
     width = Counter(filled(cells) for _, cells in grid[-200:]).most_common(1)[0][0]
     known = {plain_name(column) for column in expected}
@@ -159,9 +149,7 @@ def _from_grid(
         remedy = "Name every column in the header, and put quotes around a text that holds the separator."
         raise RowError(f"More cells than the header ({listing(header[: last + 1])}) has", long, remedy, unit)
     _check_distinct(name, header)
-    return _from_records(
-        name, [(number, dict(zip(header, cells, strict=False))) for number, cells in rows], unit
-    )
+    return _from_records(name, [(number, dict(zip(header, cells, strict=False))) for number, cells in rows], unit)
 
 
 def _from_json(name: str, text: str) -> Table:
@@ -187,9 +175,7 @@ def _from_object(name: str, source: Any) -> Table:
     elif isinstance(source, Mapping):
         source = _mapping_records(name, source)
     if not isinstance(source, Sequence) or isinstance(source, str):
-        raise InputError(
-            f"{name} holds a {type(source).__name__}. Give a file, a DataFrame or a list of rows."
-        )
+        raise InputError(f"{name} holds a {type(source).__name__}. Give a file, a DataFrame or a list of rows.")
     return _from_records(name, [(number, _as_record(row)) for number, row in enumerate(source)])
 
 
@@ -206,11 +192,7 @@ def _mapping_records(name: str, source: Mapping[str, Any]) -> list[Any]:
     """Columns by name, pandas's "split" layout, or one list of records beside other facts."""
     if {"columns", "data"} <= source.keys():
         return [dict(zip(source["columns"], row, strict=True)) for row in source["data"]]
-    lists = [
-        key
-        for key, rows in source.items()
-        if isinstance(rows, list) and rows and isinstance(rows[0], Mapping)
-    ]
+    lists = [key for key, rows in source.items() if isinstance(rows, list) and rows and isinstance(rows[0], Mapping)]
     if len(lists) > 1:
         raise InputError(f"{name} holds several lists of rows: {listing(lists)}. Save one of them alone.")
     if lists:
@@ -232,16 +214,12 @@ def _as_record(row: Any) -> Any:
 def _from_records(name: str, records: list[tuple[int, Any]], unit: str = "row") -> Table:
     if odd := [number for number, record in records if not isinstance(record, Mapping | None)]:
         raise RowError("No named fields", odd, 'Write each row as {"text": ..., "label": ...}.', unit)
-    records = [
-        (number, record) for number, record in records if record and not all(map(is_empty, record.values()))
-    ]
+    records = [(number, record) for number, record in records if record and not all(map(is_empty, record.values()))]
     _check_rows(name, len(records))
     columns: dict[str, list[Any]] = {}
     for layout in dict.fromkeys(tuple(record) for _, record in records):
         _check_distinct(name, layout)
-        columns |= {
-            key: [None] * len(records) for key in map(plain_name, layout) if key and key not in columns
-        }
+        columns |= {key: [None] * len(records) for key in map(plain_name, layout) if key and key not in columns}
     cells_of = {key: columns.get(plain_name(key)) for key in {key for _, record in records for key in record}}
     for row, (_, record) in enumerate(records):
         for key, cell in record.items():
@@ -252,6 +230,4 @@ def _from_records(name: str, records: list[tuple[int, Any]], unit: str = "row") 
 
 def _check_distinct(name: str, header: Sequence[Any]) -> None:
     if twice := [title for title, count in Counter(map(plain_name, header)).items() if title and count > 1]:
-        raise InputError(
-            f"{name} has more than one column called {listing(twice)}. Rename or remove the others."
-        )
+        raise InputError(f"{name} has more than one column called {listing(twice)}. Rename or remove the others.")

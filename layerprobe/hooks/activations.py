@@ -38,11 +38,7 @@ class Activations:
 
         def read(name: str) -> np.ndarray:
             layer = array[int(name.split(".")[1])]
-            return (
-                layer.detach().cpu().float().numpy()
-                if isinstance(layer, Tensor)
-                else np.array(layer, np.float32)
-            )
+            return layer.detach().cpu().float().numpy() if isinstance(layer, Tensor) else np.array(layer, np.float32)
 
         digests = [xxhash.xxh3_128() for _ in range(array.shape[1])]
         for layer in {len(array) // 2, len(array) - 1}:  # deep enough to have seen the whole text
@@ -63,9 +59,7 @@ class Activations:
     def site(self) -> str:
         first, *others = self.site_layers
         if others:
-            raise InputError(
-                f"These activations hold {listing(self.site_layers)}. Pick one: acts[{first!r}]."
-            )
+            raise InputError(f"These activations hold {listing(self.site_layers)}. Pick one: acts[{first!r}].")
         return first
 
     @property
@@ -94,6 +88,4 @@ class Activations:
 def check_memory(needed: int, remedy: str) -> None:
     free = psutil.virtual_memory().available
     if needed > free:
-        raise InputError(
-            f"This needs {needed / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB is free. {remedy}"
-        )
+        raise InputError(f"This needs {needed / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB is free. {remedy}")

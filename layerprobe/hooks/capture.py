@@ -63,18 +63,14 @@ def capture(
     """
     sites = checked_sites(site)
     if isinstance(texts, str | pd.DataFrame | dict) or hasattr(texts, "column_names"):
-        raise InputError(
-            f"Got a {type(texts).__name__} for texts. Pass a list of them, or a table's text column."
-        )
+        raise InputError(f"Got a {type(texts).__name__} for texts. Pass a list of them, or a table's text column.")
     index, texts = texts.index if isinstance(texts, pd.Series) else None, list(texts)
     if len(texts) > MAX_TEXTS:
         raise InputError(f"Got {len(texts):,} texts, and the limit is {MAX_TEXTS:,}. Take a sample.")
     model = load_model(model, lazy=True)
     asked = model.checked_layers(layers)
     site_layers = {site: (model.n_layers - 1,) if site == "ln_final" else asked for site in sites}
-    tokens = tokenize(
-        model, texts, position, template=template, chat=chat, max_length=max_length, truncate=truncate
-    )
+    tokens = tokenize(model, texts, position, template=template, chat=chat, max_length=max_length, truncate=truncate)
     if tokens.truncated:
         log.warning("Truncated %d of %d texts.", len(tokens.truncated), len(texts))
 
@@ -169,22 +165,16 @@ class _Job:
             yield chunk
 
     def run(self, rows: list[int], bar: Any) -> Arrays:
-        taps = [
-            tap for site, layers in self.site_layers.items() for tap in find_taps(self.model, site, layers)
-        ]
+        taps = [tap for site, layers in self.site_layers.items() for tap in find_taps(self.model, site, layers)]
         reads = [Read(sequence, *self.tokens.spans[row]) for sequence, row in enumerate(rows)]
         runner, done = Runner(self.model, [self.tokens.ids[row] for row in rows], reads), bar.n
         with renumbered(rows):
-            values = runner.run(
-                taps, on_progress=lambda share: bar.update(done + round(share * len(rows)) - bar.n)
-            )
+            values = runner.run(taps, on_progress=lambda share: bar.update(done + round(share * len(rows)) - bar.n))
             arrays = {name: tensor.numpy() for name, tensor in zip(self.names, values, strict=True)}
             for name, array in arrays.items():
                 site, layer = name.split(".")
                 if not (finite := np.isfinite(array).all(axis=1)).all():
-                    remedy = (
-                        "float16 overflows past 65,504: use dtype bfloat16 or float32, or check the weights."
-                    )
+                    remedy = "float16 overflows past 65,504: use dtype bfloat16 or float32, or check the weights."
                     raise RowError(f"Non-finite {site} at layer {layer}", np.flatnonzero(~finite), remedy)
                 if site == "z":
                     arrays[name] = array.reshape(len(rows), self.model.config.num_attention_heads, -1)

@@ -22,9 +22,7 @@ class Checkpoint:
             if self.adapter:
                 settings = json.loads((self.adapter / "adapter_config.json").read_bytes())
                 self.base = settings["base_model_name_or_path"]
-            self.folder = Path(
-                transformers.utils.cached_file(self.base, "config.json", revision=revision)
-            ).parent
+            self.folder = Path(transformers.utils.cached_file(self.base, "config.json", revision=revision)).parent
             # A hub snapshot is named after its commit: pin it, so that all files come from one revision.
             self.revision = None if Path(self.base).is_dir() else self.folder.name
             self._options = {"revision": self.revision or "main", "trust_remote_code": trust_remote_code}
@@ -33,9 +31,7 @@ class Checkpoint:
     def tokenizer(self) -> Any:
         own = self.adapter and (self.adapter / "tokenizer_config.json").is_file()
         with self._explained():
-            return transformers.AutoTokenizer.from_pretrained(
-                self.name if own else self.base, **self._options
-            )
+            return transformers.AutoTokenizer.from_pretrained(self.name if own else self.base, **self._options)
 
     def load(self, dtype: torch.dtype, device_map: Any) -> torch.nn.Module:
         architecture = getattr(transformers, (self.config.architectures or [""])[0], None)

@@ -69,9 +69,7 @@ class Model:
         lists = [
             module
             for name, module in self.module.named_modules()
-            if isinstance(module, nn.ModuleList)
-            and len(module) == self.n_layers
-            and self._block_path in (None, name)
+            if isinstance(module, nn.ModuleList) and len(module) == self.n_layers and self._block_path in (None, name)
         ]
         if not lists:
             raise InputError(

@@ -126,9 +126,7 @@ def packed(
     order = tree_order(ids, members, owners)
 
     def shared(first: int, second: int) -> int:
-        return (
-            shared_length(ids[first], ids[second]) if owners is None or owners[first] == owners[second] else 0
-        )
+        return shared_length(ids[first], ids[second]) if owners is None or owners[first] == owners[second] else 0
 
     def groups(members: list[int], stem: int) -> Iterator[Group]:
         overlaps = [0, *(shared(*pair) for pair in pairwise(members))]

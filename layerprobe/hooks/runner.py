@@ -217,9 +217,7 @@ class Runner:
         kinds = attention_kinds(self.model)
         depth = max(min(2, self.model.n_layers - 1), *map(kinds.index, kinds))
         try:
-            error = max(
-                self._packing_error(*pair, depth) for pair in {id(p): p for p in (widest, deepest)}.values()
-            )
+            error = max(self._packing_error(*pair, depth) for pair in {id(p): p for p in (widest, deepest)}.values())
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, ValueError, TypeError, IndexError, KeyError, AttributeError) as refusal:
@@ -239,9 +237,7 @@ class Runner:
             batches = Group([row], stem).batches(self.ids, budget)
             (together,) = runner._run([replace(batch, branches=not batch.is_stem) for batch in batches], taps)
             (alone,) = runner._run(list(padded(self.ids, chosen).batches(self.ids, budget)), taps)
-        return float(
-            ((together - alone).norm(dim=1) / alone.norm(dim=1).clamp_min(1e-30)).nan_to_num(1).max()
-        )
+        return float(((together - alone).norm(dim=1) / alone.norm(dim=1).clamp_min(1e-30)).nan_to_num(1).max())
 
 
 def _may_pack(model: Model) -> bool:

@@ -65,9 +65,7 @@ def _inner_tap(block_map: Any, site: str, block: nn.Module) -> Tap:
         # Granite scales these inside the block, so no module's output is the site itself.
         is_attention = site == "attn_out"
         scale = block_map.residual_contribution_scale if is_attention else block_map.mlp_contribution_scale
-        alias = (
-            f"{block_map.scaled_attn_submodule if is_attention else block_map.scaled_mlp_submodule}.hook_out"
-        )
+        alias = f"{block_map.scaled_attn_submodule if is_attention else block_map.scaled_mlp_submodule}.hook_out"
     else:
         alias = "attn.o.hook_in" if site == "z" else block_map.hook_aliases[f"hook_{site}"]
     *keys, side = alias.split(".")
@@ -90,9 +88,7 @@ def _block_map(model: Model) -> Any:
     for architecture in (name, *(family + head for head in ("ForCausalLM", "LMHeadModel", "ForMaskedLM"))):
         try:
             settings = build_bridge_config_from_hf(copy.deepcopy(config), architecture, name, model.dtype)
-            return ArchitectureAdapterFactory.select_architecture_adapter(settings).component_mapping[
-                "blocks"
-            ]
+            return ArchitectureAdapterFactory.select_architecture_adapter(settings).component_mapping["blocks"]
         except (ValueError, KeyError):
             continue
     return None

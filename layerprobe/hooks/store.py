@@ -41,9 +41,7 @@ class Store:
         try:
             shelf.folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
-            raise InputError(
-                f"Cannot keep a store in {self.folder}: {error.strerror}. Choose another."
-            ) from error
+            raise InputError(f"Cannot keep a store in {self.folder}: {error.strerror}. Choose another.") from error
         if shelf.manifest() is None:
             manifest = {"format": FORMAT, "version": VERSION, **about}
             write_atomically(shelf.folder / "manifest.json", json.dumps(manifest, indent=2).encode())
@@ -79,9 +77,7 @@ class Shelf:
         except _DAMAGE:
             return None
         if newer:
-            raise InputError(
-                f"{self.folder} was written by a newer layerprobe. Upgrade, or use another store."
-            )
+            raise InputError(f"{self.folder} was written by a newer layerprobe. Upgrade, or use another store.")
         return manifest
 
     def remember(self, source: str) -> None:
@@ -142,9 +138,7 @@ class Selection:
             try:
                 part = _read(path, name)
             except _DAMAGE as error:
-                raise InputError(
-                    f"{path} was removed or damaged while in use. Run the capture again."
-                ) from error
+                raise InputError(f"{path} was removed or damaged while in use. Run the capture again.") from error
             if whole is None:
                 whole = np.empty((self.n_rows, *part.shape[1:]), dtype=part.dtype)
             whole[rows] = part[indices]

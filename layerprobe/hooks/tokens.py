@@ -80,9 +80,7 @@ def tokenize(
 def render_chat(tokenizer: Any, messages: Messages) -> str:
     """The chat as the model sees it: ready for the assistant's turn, unless that has been taken."""
     if not tokenizer.chat_template:
-        raise InputError(
-            "This model has no chat template. Leave out chat, or use an instruction-tuned model."
-        )
+        raise InputError("This model has no chat template. Leave out chat, or use an instruction-tuned model.")
     try:
         return tokenizer.apply_chat_template(
             [dict(message) for message in messages],
@@ -127,9 +125,7 @@ def _places(position: Position, count: int) -> list[Any]:
 def _split_template(template: str | None) -> list[str]:
     parts = ("{text}" if template is None else template).split("{text}")
     if len(parts) != 2:
-        raise InputError(
-            f"The template {template!r} must hold {{text}} once, as in 'True or false? {{text}}'."
-        )
+        raise InputError(f"The template {template!r} must hold {{text}} once, as in 'True or false? {{text}}'.")
     return parts
 
 
@@ -141,9 +137,7 @@ def _prompt(tokenizer: Any, text: Text, before: str, after: str, chat: bool) -> 
     return render_chat(tokenizer, [*earlier, {**last, "content": content}])
 
 
-def _encoded(
-    tokenizer: Any, prompts: list[str], chat: bool, position: Position
-) -> Iterable[tuple[Ids, Any, Any]]:
+def _encoded(tokenizer: Any, prompts: list[str], chat: bool, position: Position) -> Iterable[tuple[Ids, Any, Any]]:
     by_character = not isinstance(position, str | Integral)
     if by_character and not tokenizer.is_fast:
         raise InputError("Character spans need a fast tokenizer. Give token indices, or load a fast one.")

@@ -50,9 +50,7 @@ def checked_probe(probe: Any, seed: int) -> Any:
             f"Unknown probe {probe!r}. Give 'logistic', 'mass_mean', or an instance of a scikit-learn "
             "classifier with predict_proba or decision_function."
         )
-    unseeded = [
-        key for key, value in estimator.get_params().items() if key.endswith("random_state") and value is None
-    ]
+    unseeded = [key for key, value in estimator.get_params().items() if key.endswith("random_state") and value is None]
     return clone(estimator).set_params(**dict.fromkeys(unseeded, seed))
 
 
@@ -109,9 +107,7 @@ def _logistic(Cs: Sequence[float], train: Tensor, test: Tensor, labels: Codes, f
     )
 
 
-def _any(
-    probe: Any, fits: list[Any], test: Any, labels: Codes, folds: Codes
-) -> tuple[np.ndarray, np.ndarray, Any]:
+def _any(probe: Any, fits: list[Any], test: Any, labels: Codes, folds: Codes) -> tuple[np.ndarray, np.ndarray, Any]:
     classes = int(labels.max()) + 1
 
     def predicted(estimator: Any, features: Any) -> LogProbabilities:

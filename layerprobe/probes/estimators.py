@@ -76,10 +76,8 @@ class LinearProbe(ClassifierMixin, BaseEstimator):
         check_classification_targets(y)
         self.classes_, labels = np.unique(y, return_inverse=True)
         if len(self.classes_) < 2:
-            raise InputError(
-                "The labels have only one class, and a probe needs two. Add examples of another."
-            )
-        return X, labels
+            raise InputError("The labels have only one class, and a probe needs two. Add examples of another.")
+        return np.asarray(X), labels
 
 
 class LogisticProbe(LinearProbe):
@@ -112,7 +110,8 @@ class LogisticProbe(LinearProbe):
         scaling = Scaling.of(features)
         chosen = fit_logistic(
             scaling(features).to(self.device, torch.float32)[None, None],
-            *(torch.tensor(codes, device=self.device) for codes in (labels, folds)),
+            torch.tensor(labels, device=self.device),
+            torch.tensor(folds, device=self.device),
             self.Cs,
         )
         if not chosen.converged:

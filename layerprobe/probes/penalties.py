@@ -53,9 +53,7 @@ def fit_logistic(
             tolerance,
         )
         margins = design.margins(weights).view(*start.shape[:4], -1)[:, folds, :, :, examples]
-        out_of_fold = log_probabilities(
-            rearrange(margins, "example probe C output -> probe C output example")
-        )
+        out_of_fold = log_probabilities(rearrange(margins, "example probe C output -> probe C output example"))
         loss = -out_of_fold[:, :, examples, labels].mean((0, 2))
         return weights.view_as(start), out_of_fold, loss, converged.view(start.shape[:3])
 

@@ -33,9 +33,7 @@ class SampleK:
         self, scores: Float[Tensor, "fit unit"], seed: Sequence[int]
     ) -> Iterator[tuple[str, Int[Tensor, "draw fit k"]]]:
         """Each variant's units. A draw has the same noise in every fit, so the folds test like units."""
-        scores = (
-            (scores - scores.mean(1, keepdim=True)) / scores.std(1, keepdim=True, correction=0)
-        ).nan_to_num(0)
+        scores = ((scores - scores.mean(1, keepdim=True)) / scores.std(1, keepdim=True, correction=0)).nan_to_num(0)
         uniform = np.random.default_rng(seed).random((self.draws, 1, scores.shape[1]))
         noise = gumbel(torch.from_numpy(uniform)).float().to(scores)
         for temperature in dict.fromkeys([0.0, *self.temperatures]):
@@ -45,9 +43,7 @@ class SampleK:
             )
 
 
-def unit_scores(
-    features: Float[Tensor, "example unit"], labels: Codes, folds: Codes
-) -> Float[Tensor, "fit unit"]:
+def unit_scores(features: Float[Tensor, "example unit"], labels: Codes, folds: Codes) -> Float[Tensor, "fit unit"]:
     """The root of each standardised unit's one-way ANOVA F, on the rows of each fit."""
     rows = training_rows(torch.tensor(folds)).to(features)
     members = rows[:, None] * F.one_hot(torch.tensor(labels)).T.to(features)

@@ -1,0 +1,73 @@
+"""Scores against scikit-learn, and intervals against their coverage."""
+
+import numpy as np
+import pytest
+from scipy.special import log_softmax
+from sklearn import metrics
+
+import layerprobe as lp
+from layerprobe.analysis.metrics import Bins, Bootstrap, estimate
+
+
+def looped_ece(confidence, correct, weights):
+    inside = [(confidence > low / 10) & (confidence <= (low + 1) / 10) for low in range(10)]
+    return sum(abs((weights * (confidence - correct))[rows].sum()) for rows in inside) / weights.sum()
+
+
+def test_ece_at_the_edges_of_its_bins():
+    assert lp.ece([0.92, 1.0], [1, 0]) == pytest.approx(0.46)
+    assert lp.ece([0.0, 0.08], [1, 0]) == pytest.approx(0.46)
+    assert lp.ece([0.25, 0.3, 0.7, 0.65], [1, 0, 0, 1]) == pytest.approx((0.45 + 0.35) / 4)
+    assert lp.ece([0.6, 0.7, 0.8, 0.9], [1, 1, 0, 1], 2, equal_mass=True) == pytest.approx(0.35)
+
+
+@pytest.mark.parametrize("arguments", [([30, 40], [0, 1]), ([0.5], [2]), ([0.5], [0, 1]), ([], []), ([np.nan], [1])])
+def test_ece_refuses_what_is_not_confidence_and_correctness(arguments):
+    with pytest.raises(lp.InputError):
+        lp.ece(*arguments)
+
+
+@pytest.mark.parametrize("classes", [2, 4])
+def test_the_sample_and_each_resample_score_as_in_scikit_learn(classes):
+    chance = np.random.default_rng(classes)
+    logs = log_softmax(chance.normal(size=(200, classes)) * 2, axis=1)[chance.integers(200, size=300)]  # with ties
+    labels, groups = (logs + chance.gumbel(size=logs.shape)).argmax(1), chance.integers(100, size=300)
+    bootstrap = Bootstrap(groups, Bins(), 100, seed=0)
+    scores, all_weights = bootstrap.score(logs, labels, ranked=True), bootstrap.samples(lambda weights: weights)
+    p, predicted = np.exp(logs), logs.argmax(1)
+    assert (all_weights[:, 0] == 1).all()
+    for resample in (0, 1, 100):
+        weights = all_weights[:, resample]
+        assert all(len(set(weights[groups == group])) == 1 for group in set(groups))
+        weighted = {"sample_weight": weights}
+        wanted = {
+            "accuracy": metrics.accuracy_score(labels, predicted, **weighted),
+            "balanced_accuracy": metrics.balanced_accuracy_score(labels, predicted, **weighted),
+            "auroc": metrics.roc_auc_score(labels, p if classes > 2 else p[:, 1], multi_class="ovr", **weighted),
+            "nll": metrics.log_loss(labels, p, **weighted),
+            "brier": metrics.brier_score_loss(labels, p, scale_by_half=False, **weighted),
+            "ece": looped_ece(p.max(1), predicted == labels, weights),
+        }
+        assert {name: values[resample] for name, values in scores.items()} == pytest.approx(wanted)
+
+
+def test_auroc_survives_saturated_probabilities():
+    logs = log_softmax(np.array([[0.0, 30], [0, 40], [0, 800], [0, 900]]), axis=1)
+    scores = Bootstrap(np.arange(4), Bins(), 100, 0).score(logs, np.array([0, 0, 0, 1]), ranked=True)
+    assert scores["auroc"][0] == 1
+
+
+def test_intervals_cover_the_truth_when_rows_come_in_groups():
+    chance, groups, covered = np.random.default_rng(0), np.repeat(np.arange(80), 5), 0
+    bootstrap, logs = Bootstrap(groups, Bins(), 1000, 0), np.log(np.tile([0.9, 0.1], (400, 1)))
+    for _ in range(200):
+        _, low, high = estimate("accuracy", bootstrap.score(logs, (chance.random(80) > 0.7)[groups] * 1)["accuracy"])
+        covered += low <= 0.7 <= high
+    assert 180 <= covered <= 198
+
+
+def test_the_floor_is_the_ece_of_a_calibrated_predictor():
+    chance = np.random.default_rng(0)
+    confidence = chance.uniform(0.5, 1, 300)
+    simulated = np.mean([lp.ece(confidence, chance.random(300) < confidence) for _ in range(1000)])
+    assert Bootstrap(np.arange(300), Bins(), 100, 0).ece_floor(confidence).value == pytest.approx(simulated, rel=0.08)

@@ -1,0 +1,120 @@
+"""The solver and the estimators against scikit-learn and closed forms."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from sklearn.decomposition import PCA
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.feature_selection import f_classif
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import log_loss
+from sklearn.model_selection import PredefinedSplit, cross_val_predict, cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+import layerprobe as lp
+from layerprobe.gumbel import draw_k, gumbel
+from layerprobe.probes import solver
+from layerprobe.probes.calibration import fit_temperature
+from layerprobe.probes.penalties import CS, fit_logistic
+from layerprobe.probes.sample_k import unit_scores
+from layerprobe.probes.splits import linked_groups, partition
+
+
+def problem(rows, units, classes, seed=0):
+    """Correlated units of very different scales, as in a residual stream."""
+    chance = np.random.default_rng(seed)
+    latent = chance.normal(size=(rows, units))
+    labels = (latent[:, :classes] * 2 + chance.gumbel(size=(rows, classes))).argmax(1)
+    mixed = latent / np.arange(1, units + 1) ** 0.7 @ chance.normal(size=(units, units))
+    return (mixed * np.exp(chance.normal(size=units)) + chance.normal(size=units) * 5).astype(np.float32), labels
+
+
+def tight(C):
+    return LogisticRegression(C=C, solver="newton-cg", tol=1e-10, max_iter=10_000)
+
+
+@pytest.mark.parametrize("C", CS)
+@pytest.mark.parametrize(("rows", "units", "classes"), [(400, 20, 2), (200, 300, 2), (400, 150, 2), (300, 160, 5)])
+def test_probabilities_match_tightly_converged_scikit_learn(rows, units, classes, C):
+    X, y = problem(rows + 100, units, classes)
+    ours = lp.LogisticProbe(Cs=[C]).fit(X[:rows], y[:rows])
+    theirs = make_pipeline(StandardScaler(), tight(C)).fit(X[:rows].astype(float), y[:rows])
+    assert np.abs(ours.predict_proba(X) - theirs.predict_proba(X.astype(float))).max() < 1e-3
+
+
+@pytest.mark.parametrize(("seed", "classes"), [(0, 2), (1, 2), (2, 3), (3, 4)])
+def test_the_penalty_and_inner_predictions_are_those_of_cross_validation(seed, classes):
+    X, y = problem(250, 30 + 50 * seed, classes, seed)
+    X, folds = StandardScaler().fit_transform(X.astype(float)), np.arange(250) % 5
+    inner = {C: cross_val_predict(tight(C), X, y, cv=PredefinedSplit(folds), method="predict_proba") for C in CS}
+    chosen = fit_logistic(torch.tensor(X).float()[None, None], torch.tensor(y), torch.tensor(folds))
+    assert min(CS, key=lambda C: log_loss(y, inner[C])) == chosen.C
+    assert chosen.converged
+    assert np.abs(chosen.out_of_fold[0].exp().numpy() - inner[chosen.C]).max() < 1e-3
+
+
+@parametrize_with_checks([lp.LogisticProbe(), lp.MassMeanProbe()])
+def test_scikit_learn_estimator_checks(estimator, check):
+    check(estimator)
+
+
+@pytest.mark.parametrize("probe", [lp.LogisticProbe(), lp.MassMeanProbe()])
+def test_probes_work_in_a_pipeline(probe):
+    X, y = problem(300, 20, 3)
+    pipeline = make_pipeline(StandardScaler(), PCA(10, whiten=True), probe)
+    assert cross_val_score(pipeline, X, np.array(["a", "b", "c"])[y], cv=3).mean() > 0.6
+
+
+def test_a_fit_that_stops_short_says_so(monkeypatch):
+    monkeypatch.setattr(solver, "MAX_ITERATIONS", 2)
+    with pytest.warns(ConvergenceWarning):
+        lp.LogisticProbe().fit(*problem(100, 20, 2))
+
+
+def test_mass_mean_is_discriminant_analysis_along_the_difference_of_means():
+    X, y = problem(2000, 10, 2)
+    direction = X[y == 1].mean(0) - X[y == 0].mean(0)
+    along = (X @ direction)[:, None].astype(float)
+    wanted = LinearDiscriminantAnalysis().fit(along, y).predict_proba(along)
+    assert np.abs(lp.MassMeanProbe().fit(X, y).predict_proba(X) - wanted).max() < 1e-3
+
+
+def test_a_planted_temperature_is_recovered():
+    chance = np.random.default_rng(0)
+    logits = chance.normal(size=(20_000, 3)) * 2
+    labels = (logits + chance.gumbel(size=logits.shape)).argmax(1)
+    assert fit_temperature(logits * 2.5, labels) == pytest.approx(2.5, rel=0.03)
+
+
+def test_unit_scores_are_the_root_of_anova_f_inside_each_fold():
+    X, y = problem(200, 12, 3)
+    X, folds = StandardScaler().fit_transform(X), np.arange(200) % 5
+    wanted = [np.sqrt(f_classif(X[folds != fold].astype(float), y[folds != fold])[0]) for fold in range(6)]
+    np.testing.assert_allclose(unit_scores(torch.tensor(X), y, folds), wanted, rtol=2e-3)
+
+
+def test_draws_follow_sampling_without_replacement():
+    scores = torch.tensor([2.0, 1.0, 0.0])
+    noise = gumbel(torch.rand(100_000, 3, generator=torch.Generator().manual_seed(0)))
+    for temperature, wanted in {0: [1, 0, 0], 1: [0.702, 0.245, 0.053], 1e6: [1 / 3] * 3}.items():
+        pairs = Counter(draw_k(scores, 2, temperature, noise).sum(1).tolist())
+        assert [pairs[total] / 100_000 for total in (1, 2, 3)] == pytest.approx(wanted, abs=0.005)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_partitions_keep_groups_whole_and_classes_in_proportion(seed):
+    chance = np.random.default_rng(seed)
+    groups, labels = chance.integers(200, size=800), chance.choice(3, 800, p=[0.7, 0.2, 0.1])
+    parts = partition(labels, groups, [0.75, 0.25], seed)
+    assert not set(groups[parts == 0]) & set(groups[parts == 1])
+    assert [parts[labels == label].mean() for label in range(3)] == pytest.approx([0.25] * 3, abs=0.04)
+    assert not np.array_equal(parts, partition(labels, groups, [0.75, 0.25], seed + 1))
+
+
+def test_rows_linked_through_other_rows_are_one_group():
+    assert linked_groups(4, ["a", "a", "b", "c"], [1, 2, 2, 3]).tolist() == [0, 0, 0, 1]
