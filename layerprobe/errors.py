@@ -15,6 +15,9 @@ class RowError(InputError):
         self.cause, self.rows, self.remedy, self.unit = cause, [int(row) for row in rows], remedy, unit
         super().__init__(f"{cause} in {unit}{'s' * (len(self.rows) > 1)} {listing(self.rows)}. {remedy}")
 
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:  # so that it can leave a worker process
+        return type(self), (self.cause, self.rows, self.remedy, self.unit)
+
 
 @contextmanager
 def renumbered(numbers: Sequence[int], unit: str = "row") -> Iterator[None]:

@@ -1,25 +1,27 @@
 """Sharing work among the ranks of a launcher and the cores of a machine, with a progress bar."""
 
+import multiprocessing
 import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
+import cloudpickle
 import torch
 import xxhash
 from threadpoolctl import threadpool_limits
+from torch.utils.data import DataLoader
 
 from layerprobe.errors import InputError, first_line
 
 Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
 
-_MAX_THREADS = 8  # more would queue for the interpreter
+_ENOUGH_PROCESSES = 4  # fewer, of one thread each, lose to one process on all of a large machine's cores
 _RANKS: ContextVar[Any] = ContextVar("ranks", default=None)
 
 
@@ -91,33 +93,44 @@ def my_share(items: Sequence[Item]) -> Sequence[Item]:
 
 
 def share(
-    work: Callable[[Item], Outcome], items: Sequence[Item], description: str, unit: str, threads: int = 1
+    work: Callable[[Item], Outcome], items: Sequence[Item], description: str, unit: str, side_by_side: int = 1
 ) -> list[Outcome]:
-    """``[work(item) for item in items]`` on every rank, each having computed only its share."""
+    """``[work(item) for item in items]`` on every rank, each having computed only its share.
+
+    ``side_by_side`` is how many items there is memory for at once, on a CPU.
+    """
     mine, outcomes = my_share(items), []
-    with progress(description, len(mine), unit) as bar, _mapping(min(threads, len(items))) as mapped:
-        for outcome in mapped(work, mine):
+    # The limit keeps numpy's pool and torch's from fighting for the cores.
+    with progress(description, len(mine), unit) as bar, threadpool_limits(1, user_api="blas"):
+        for outcome in _mapped(work, mine, side_by_side):
             outcomes.append(outcome)
             bar.update()
     parts = gathered(outcomes)
     return [parts[index % len(parts)][index // len(parts)] for index in range(len(items))]
 
 
-@contextmanager
-def _mapping(threads: int) -> Iterator[Callable[..., Iterator[Any]]]:
-    """A ``map`` that divides the cores among threads, since small tensors cannot keep several busy."""
+def _mapped(work: Callable[[Item], Outcome], items: Sequence[Item], side_by_side: int) -> Iterator[Outcome]:
+    """A process on each core. Small tensors cannot keep several cores busy, and threads queue for the interpreter."""
     cores = torch.get_num_threads()
-    threads = min(threads, cores, _MAX_THREADS)
-    with threadpool_limits(1, user_api="blas"):  # or numpy's pool and torch's fight for the cores
-        if threads <= 1:
-            yield map
-            return
-        pool = ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(cores // threads,))
-        try:
-            yield pool.map
-        finally:
-            pool.shutdown(cancel_futures=True)
-            torch.set_num_threads(cores)
+    processes = min(side_by_side, cores, len(items))
+    can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
+    if not can_fork or processes < max(2, min(cores, _ENOUGH_PROCESSES)):
+        yield from map(work, items)
+        return
+
+    def in_child(item: Any) -> bytes:
+        with threadpool_limits(1):  # OpenMP's threads do not survive a fork
+            try:
+                return cloudpickle.dumps(work(item))
+            except InputError as error:
+                return cloudpickle.dumps(error)
+
+    # A DataLoader's workers inherit `work` without a copy, and exit when this process is killed.
+    options: dict[str, Any] = {"multiprocessing_context": "fork", "generator": torch.Generator()}
+    for message in DataLoader(cast(Any, items), None, num_workers=processes, collate_fn=in_child, **options):
+        if isinstance(outcome := cloudpickle.loads(message), InputError):
+            raise outcome
+        yield outcome
 
 
 def progress(description: str, total: int, unit: str) -> Any:

@@ -207,7 +207,8 @@ def test_the_other_linear_kernel_gives_the_same_values(family, texts, monkeypatc
         pytest.skip("this build of torch has no oneDNN")
     calls, onednn = [], kernels._onednn
     monkeypatch.setattr(kernels, "_SMALL", 0)
-    monkeypatch.setattr(kernels, "onednn_is_faster", lambda: True)
+    for home in ("layerprobe.kernels", "layerprobe.hooks.forward"):
+        monkeypatch.setattr(f"{home}.onednn_is_faster", lambda: True)
     monkeypatch.setattr(kernels, "_onednn", lambda *args: calls.append(1) or onednn(*args))
     model = tiny.model(family)
     assert tiny.relative_error(lp.capture(model, texts).tensor(), tiny.expected(model, texts)) < 1e-4

@@ -10,17 +10,13 @@ import pyarrow.csv
 
 # What starts a formula, and the apostrophe that defuses one, so that defusing can be undone.
 _RISKY = r"^(\s*[=+\-@]|[\t\r'])"
-_TYPES = {
-    "str": pa.string(),
-    "bool": pa.bool_(),
-    "int64": pa.int64(),
-    "Int64": pa.int64(),
-    "float64": pa.float64(),
-}
+_KINDS = {"b": "bool", "i": "int64", "f": "float64"}
+_TYPES = {"str": pa.string(), "bool": pa.bool_(), "int64": pa.int64(), "Int64": pa.int64(), "float64": pa.float64()}
 
 
 def column_types(frame: pd.DataFrame) -> dict[str, str]:
-    return {str(name): str(kind) if str(kind) in _TYPES else "str" for name, kind in frame.dtypes.items()}
+    """``Int64`` is a whole number that may be missing."""
+    return {str(name): "Int64" if of == "Int64" else _KINDS.get(of.kind, "str") for name, of in frame.dtypes.items()}
 
 
 def to_csv(frame: pd.DataFrame) -> bytes:

@@ -11,7 +11,7 @@ from transformers import DynamicCache
 
 from layerprobe.hooks.model import Model
 from layerprobe.hooks.packing import Batch
-from layerprobe.kernels import FastLinear
+from layerprobe.kernels import FastLinear, onednn_is_faster
 
 KeysOrValues = Float[Tensor, "row head token d_head"]
 
@@ -88,7 +88,8 @@ def inference(model: Model) -> Iterator[None]:
                 part.training = False
         stack.enter_context(torch.no_grad())
         if model.device.type == "cpu":
-            stack.enter_context(FastLinear())
+            if onednn_is_faster():  # asked here, since within FastLinear both kernels would time alike
+                stack.enter_context(FastLinear())
             # On a CPU, a loop over the experts beats their grouped product, and can use FastLinear.
             if getattr(model.config, "num_experts_per_tok", None):
                 stack.callback(module.set_experts_implementation, module.config._experts_implementation)

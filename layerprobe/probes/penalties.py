@@ -40,7 +40,7 @@ def fit_logistic(
     design, rows = Design.of(features.flatten(0, 1)), training_rows(folds)
     probes, fits, examples = len(features), len(rows), torch.arange(len(labels), device=labels.device)
 
-    def solved(Cs: list[float], start: Tensor, tolerance: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def solved(Cs: list[float], rows: Tensor, start: Tensor, tolerance: float) -> tuple[Tensor, ...]:
         def columns(tensor: Tensor) -> Tensor:  # [probe, fit, C, ...] to [design, column, ...]
             return tensor.reshape(len(design.features), -1, *tensor.shape[3:])
 
@@ -62,9 +62,12 @@ def fit_logistic(
         raise InputError(f"Got Cs={Cs}. Give one or more finite numbers above 0.")
     weights = features.new_zeros(probes, fits, len(Cs), classes if classes > 2 else 1, features.shape[-1] + 1)
     if len(Cs) > _FINALISTS:
-        weights, _, loss, _ = solved(Cs, weights, _ROUGH)
+        folds_only = torch.cat([rows[:-1], 0 * rows[-1:]])  # the fit on all rows has no say in the ranking
+        weights, _, loss, _ = solved(Cs, folds_only, weights, _ROUGH)
+        if features.shape[1] == 1:
+            weights[:, -1] = weights[:, :-1].mean(1)
         finalists = loss.argsort(stable=True)[:_FINALISTS].tolist()
         Cs, weights = [Cs[index] for index in finalists], weights[:, :, finalists]
-    weights, out_of_fold, loss, converged = solved(Cs, weights, _EXACT)
+    weights, out_of_fold, loss, converged = solved(Cs, rows, weights, _EXACT)
     best = int(loss.argmin())
     return Chosen(Cs[best], weights[:, -1, best], out_of_fold[:, best], bool(converged[:, :, best].all()))

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 import torch.nn.functional as F
-from einops import rearrange
 from jaxtyping import Float, Int
 from torch import Tensor
 
@@ -58,7 +57,4 @@ def unit_scores(features: Float[Tensor, "example unit"], labels: Codes, folds: C
 def chosen_units(
     train: Float[Tensor, "train unit"], test: Float[Tensor, "test unit"], units: Int[Tensor, "draw fit k"]
 ) -> tuple[Float[Tensor, "draw fit train k"], Float[Tensor, "draw test k"]]:
-    return (
-        rearrange(train[:, units], "train draw fit k -> draw fit train k").contiguous(),
-        rearrange(test[:, units[:, -1]], "test draw k -> draw test k"),
-    )
+    return train.T[units].mT, test.T[units[:, -1]].mT  # gathering whole rows is far faster than columns

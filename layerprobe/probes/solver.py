@@ -48,7 +48,7 @@ class Design:
         rest = features.flatten(1).norm(dim=1).square() - spectrum.sum(1)
         # The floor bounds the cancellation in `preconditioned`.
         tail = torch.maximum(rest / max(1, min(examples, units) - _MODES), 1e-4 * spectrum[:, -1])
-        padded = F.pad(features, (0, 1), value=1.0)
+        padded = F.pad(features, (0, 1), value=1.0).contiguous()
         return cls(padded, F.pad(modes, (0, 1)), spectrum[:, None, None], tail[:, None, None, None])
 
     def margins(self, weights: Weights) -> Margins:

@@ -29,7 +29,7 @@ def linked_groups(n_rows: int, *columns: Sequence[Any] | np.ndarray) -> Codes:
         firsts.append(np.unique(codes, return_index=True)[1][codes])
     ends = np.tile(rows, len(firsts)), np.concatenate(firsts)
     links = coo_array((np.ones(len(ends[0])), ends), shape=(n_rows, n_rows))
-    return connected_components(links, directed=False)[1]
+    return connected_components(links, directed=False)[1].astype(np.int64)
 
 
 def partition(labels: Codes, groups: Codes, shares: Sequence[float], seed: int) -> Codes:
