@@ -6,13 +6,17 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from layerprobe.analysis.figures import plot_models as plot_models
     from layerprobe.analysis.metrics import ece as ece
     from layerprobe.analysis.result import load_result as load_result
+    from layerprobe.analysis.routing import routing as routing
+    from layerprobe.analysis.routing_result import RoutingResult as RoutingResult
     from layerprobe.analysis.sweep import sweep as sweep
+    from layerprobe.analysis.sweep_figures import plot_models as plot_models
     from layerprobe.analysis.sweep_result import SweepResult as SweepResult
     from layerprobe.data.examples import read_examples as read_examples
+    from layerprobe.data.questions import read_questions as read_questions
     from layerprobe.data.samples import cities as cities
+    from layerprobe.data.samples import city_questions as city_questions
     from layerprobe.errors import InputError as InputError
     from layerprobe.hooks.activations import Activations as Activations
     from layerprobe.hooks.capture import capture as capture
@@ -28,16 +32,20 @@ _HOMES = {
     "InputError": "errors",
     "LogisticProbe": "probes.estimators",
     "MassMeanProbe": "probes.estimators",
+    "RoutingResult": "analysis.routing_result",
     "SampleK": "probes.sample_k",
     "SweepResult": "analysis.sweep_result",
     "capture": "hooks.capture",
     "cities": "data.samples",
+    "city_questions": "data.samples",
     "distributed": "workers",
     "ece": "analysis.metrics",
     "load_model": "hooks.model",
     "load_result": "analysis.result",
-    "plot_models": "analysis.figures",
+    "plot_models": "analysis.sweep_figures",
     "read_examples": "data.examples",
+    "read_questions": "data.questions",
+    "routing": "analysis.routing",
     "sweep": "analysis.sweep",
 }
 __all__ = list(_HOMES)

@@ -1,6 +1,7 @@
 """The command line: arguments in, one study called, a folder out. Heavy imports wait until a command runs."""
 
 import logging
+import os
 import re
 import sys
 from enum import StrEnum
@@ -31,6 +32,7 @@ Out = Annotated[Path, Option(help="The folder for the report, figures and tables
 TextColumn = Annotated[str | None, Option(help="The text column, if it is not obvious.")]
 Limit = Annotated[int | None, Option(min=1, help="Use a seeded sample of this many rows.")]
 Seed = Annotated[int, Option(min=0, help="Fixes samples, splits and draws.")]
+Bins = Annotated[int, Option(min=1, max=1000, help="Confidence bins for ECE.")]
 Sheet = Annotated[str | None, Option(help="The worksheet, if a workbook has several.")]
 Encoding = Annotated[str | None, Option(help="The file's encoding, if not UTF-8.")]
 
@@ -55,7 +57,7 @@ NoStore = Annotated[bool, Option("--no-store", help="Keep nothing on disk but th
 
 
 @app.callback(invoke_without_command=True)
-def options(version: Annotated[bool, Option("--version", help="Show the version.")] = False) -> None:
+def common(version: Annotated[bool, Option("--version", help="Show the version.")] = False) -> None:
     """At which layer does a language model know something, and can its confidence be trusted?"""
     if version:
         print(f"layerprobe {__version__}")
@@ -91,7 +93,7 @@ def sweep(
     sample_k: Annotated[bool, Option("--sample-k", help="Also probe k units, drawn at five temperatures.")] = False,
     k: Annotated[int, Option(min=1, help="How many units --sample-k draws.")] = 32,
     controls: Annotated[bool, Option(help="The shuffled, majority and words controls.")] = True,
-    bins: Annotated[int, Option(min=1, max=1000, help="Confidence bins for ECE.")] = 10,
+    bins: Bins = 10,
     equal_mass: Annotated[bool, Option("--equal-mass", help="Bins of equal count, not width.")] = False,
     site: Site = "resid_post",
     layers: Layers = None,
@@ -164,6 +166,58 @@ def capture(
         _say(f"Stored {capture_examples(examples, _loading(given), capturing)} in {capturing['store']}")
 
 
+@app.command()
+def routing(
+    file: File,
+    model: ModelName,
+    out: Out,
+    layers: Annotated[str | None, Option(help="Such as 1,12 or 8-15; by default all that have experts.")] = None,
+    together: Annotated[bool, Option("--together", help="Sample in all these layers at once.")] = False,
+    temperatures: Annotated[str, Option(help="With commas between; 0 is top_k.")] = "0.3,0.7,1.0,1.5,2.0",
+    random_k: Annotated[bool, Option("--random-k", help="Add the control that draws experts uniformly.")] = False,
+    repeats: Annotated[int, Option(min=1, help="Runs with new draws, which give the bands.")] = 3,
+    mc_samples: Annotated[int, Option(min=1, help="Passes whose probabilities are averaged in each run.")] = 1,
+    score: Annotated[str, Option(help="text, letter, or vocabulary (letters against all tokens).")] = "text",
+    shots: Annotated[Path | None, Option(help="A file of solved questions to show first.")] = None,
+    n_shots: Annotated[int, Option(min=1, help="How many of them.")] = 5,
+    chat: Annotated[bool | None, Option(help="Use the chat template; by default only for letters.")] = None,
+    question: Annotated[str | None, Option(help="The question column, if it is not obvious.")] = None,
+    options: Annotated[str | None, Option(help="The option columns, with commas between.")] = None,
+    answer: Annotated[str | None, Option(help="The answer column, if it is not obvious.")] = None,
+    answer_as: Annotated[str | None, Option(help="letter, text, from0 or from1, if it is not obvious.")] = None,
+    bins: Bins = 10,
+    store: StoreFolder = None,
+    no_store: NoStore = False,
+    limit: Limit = None,
+    seed: Seed = 0,
+    sheet: Sheet = None,
+    encoding: Encoding = None,
+    revision: Revision = None,
+    dtype: Dtype = None,
+    device: Device = None,
+    device_map: DeviceMap = None,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Sample a mixture-of-experts model's experts, a layer at a time; report accuracy and calibration."""
+    given = locals()
+    from layerprobe.data.questions import read_questions
+
+    columns: dict[str, Any] = _picked(given, "question answer answer_as") | {"options": options and options.split(",")}
+    questions = read_questions(file, **columns, **_reading(given))
+    study: dict[str, Any] = _picked(given, "together random_k repeats mc_samples score chat bins seed") | {
+        "layers": _layers(layers),
+        "temperatures": _numbers(temperatures),
+        "shots": shots and read_questions(shots, **columns, limit=n_shots, seed=seed, encoding=encoding),
+        "store": None if no_store else _store(store),
+    }
+    import layerprobe as lp
+
+    with lp.distributed():
+        lp.RoutingResult.check_folder(out)
+        result = lp.routing(lp.load_model(**_loading(given), lazy=True), questions, **study)
+        _say(f"{result.summary()}\nReport: {result.save(out)}")
+
+
 @cache.command("list")
 def list_cache(store: StoreFolder = None) -> None:
     """Show what is stored for each model."""
@@ -190,6 +244,8 @@ def clear_cache(
 
 
 def main() -> None:
+    if not sys.stderr.isatty():  # a log file has no use for the bar that shows each weight loading
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     logging.basicConfig(format="%(message)s")
     logging.getLogger("layerprobe").setLevel(logging.INFO)
     try:
@@ -231,6 +287,13 @@ def _layers(text: str | None) -> list[int] | None:
     if not all(spans):
         raise InputError(f"Cannot read the layers {text!r}. Write numbers and rising ranges, such as 0,4,8-15.")
     return [layer for span in spans for layer in span]
+
+
+def _numbers(text: str) -> list[float]:
+    try:
+        return [float(part) for part in text.split(",")]
+    except ValueError:
+        raise InputError(f"Cannot read the numbers {text!r}. Write them with commas between, as in 0.3,1.0.") from None
 
 
 def _say(message: str) -> None:

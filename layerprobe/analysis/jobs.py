@@ -10,13 +10,11 @@ from layerprobe.data.examples import Examples, as_string
 from layerprobe.hooks.activations import Activations
 from layerprobe.hooks.capture import capture
 from layerprobe.hooks.model import load_model
-from layerprobe.hooks.sites import checked_sites
 
 Options = dict[str, Any]
 
 
 def capture_examples(examples: Examples, loading: Options, capturing: Options) -> Activations:
-    checked_sites(capturing["site"])
     with examples.as_in_source():
         return capture(load_model(**loading, lazy=True), examples.texts, **capturing)
 
@@ -25,17 +23,14 @@ def sweep_examples(
     examples: Examples, out: Path, loading: Options, capturing: Options, fitting: Options
 ) -> SweepResult:
     SweepResult.check_folder(out)
+    splitting = {name: fitting[name] for name in ("folds", "test_size", "seed")}
     with examples.as_in_source():
-        splitting = {name: fitting[name] for name in ("folds", "test_size", "seed")}
         make_protocol(
-            examples.labels,
-            [list(map(as_string, examples.texts))],
-            examples.groups,
-            examples.split,
-            **splitting,
+            examples.labels, [list(map(as_string, examples.texts))], examples.groups, examples.split, **splitting
         )
-    acts = capture_examples(examples, loading, capturing)
-    with examples.as_in_source():
-        result = sweep(acts, examples, **fitting)
+        model = load_model(**loading, lazy=True)
+        if fitting["sample_k"] and capturing["site"] != "z":  # the heads together may be wider
+            fitting["sample_k"].check_width(model.config.hidden_size)
+        result = sweep(capture(model, examples.texts, **capturing), examples, **fitting)
     result.save(out)
     return result

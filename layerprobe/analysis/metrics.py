@@ -98,6 +98,10 @@ class Bootstrap:
             scores["auroc"] = self._macro_auroc(log_probabilities, truth)
         return scores
 
+    def ratio(self, sums: PerExample, counts: PerExample) -> Samples:
+        """A mean over the tokens or other parts of examples, from each example's sum and count."""
+        return self.samples(lambda weights: sums @ weights / (counts @ weights))
+
     def ece_floor(self, confidence: PerExample) -> Estimate:
         """The ECE of a perfectly calibrated predictor with these confidences: its mean and 95% range."""
         members = self.bins.members(confidence).astype(np.float32)

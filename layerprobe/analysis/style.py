@@ -8,13 +8,14 @@ from typing import Any
 import matplotlib as mpl
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000", "#F0E442")
 MARKERS = "os^Dv<P>X*"
-REFERENCE_STYLE = {"color": "#D55E00", "linestyle": "--"}
+REFERENCE_STYLE: dict[str, Any] = {"color": "#D55E00", "linestyle": "--"}
 LABELS = {"accuracy": "Accuracy", "ece": "ECE", "auroc": "AUROC", "nll": "Log loss", "brier": "Brier score"}
 
 _STYLE: dict[Any, Any] = {
@@ -68,7 +69,15 @@ def draw(ax: Axes, rows: pd.DataFrame, label: str, *, band: bool = False, x: str
     elif band:
         ax.vlines(depth, rows.low, rows.high, color=line.get_color(), alpha=0.4)
     if x == "layer":
-        ax.xaxis.set_major_locator(MaxNLocator(8, integer=True, steps=[1, 2, 4, 5, 10], min_n_ticks=1))
+        whole_ticks(ax.xaxis)
+
+
+def whole_ticks(axis: Axis) -> None:
+    axis.set_major_locator(MaxNLocator(8, integer=True, steps=[1, 2, 4, 5, 10], min_n_ticks=1))
+
+
+def rows_of(table: pd.DataFrame, variant: str, metric: str) -> pd.DataFrame:
+    return table[(table.variant == variant) & (table.metric == metric)]
 
 
 def legend_below(figure: Figure, axes: Sequence[Axes], columns: int = 4, **options: Any) -> None:

@@ -111,7 +111,10 @@ def sweep(
     bootstrap = Bootstrap(protocol.groups[protocol.tested], binning, resamples, seed)
     target = workers.checked_device(device)
     variants = Variants(acts.layer, protocol, bootstrap, estimator, sample_k, controls, projected, target, seed)
-    side_by_side = _FIT_MEMORY // (_COPIES * variants.features(acts.layers[0]).nbytes) if target.type == "cpu" else 1
+    units = variants.features(acts.layers[0]).shape[1]
+    if sample_k:
+        sample_k.check_width(units)
+    side_by_side = _FIT_MEMORY // (_COPIES * 4 * len(acts) * units) if target.type == "cpu" else 1
     fitted = workers.share(variants.at_layer, acts.layers, "Fitting", "layer", side_by_side)
     outcomes = dict(zip(acts.layers, fitted, strict=True))
 

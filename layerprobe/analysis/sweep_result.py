@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from layerprobe.analysis import figures
+from layerprobe.analysis import sweep_figures as figures
 from layerprobe.analysis.metrics import Bins
 from layerprobe.analysis.report import ranges, with_intervals
 from layerprobe.analysis.result import Result

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from layerprobe.analysis.metrics import Bootstrap, Estimate, Samples, estimate, top_label
 from layerprobe.analysis.protocol import Protocol
-from layerprobe.errors import InputError, RowError
+from layerprobe.errors import RowError
 from layerprobe.gumbel import REFERENCE
 from layerprobe.probes.calibration import LogProbabilities, scaled
 from layerprobe.probes.crossfit import Fit, cross_fit, fit_majority, fit_words
@@ -102,8 +102,6 @@ class Variants:
         if not (finite := features.abs().amax(1).isfinite()).all():
             remedy = "Capture in bfloat16 or float32, which do not overflow, or remove those rows."
             raise RowError(f"Non-finite activations at layer {layer}", np.flatnonzero(~finite.cpu()), remedy)
-        if self.sample_k and self.sample_k.k > features.shape[1]:
-            raise InputError(f"k={self.sample_k.k}, but a layer has {features.shape[1]} units. Choose a smaller k.")
         return features
 
     def scored(self, variant: str, layer: int | None, fits: list[Fit]) -> Condition:

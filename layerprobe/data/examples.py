@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from layerprobe.data.tables import Table, is_empty, plain_name, read_table
+from layerprobe.data.tables import Table, as_typed, is_empty, plain_name, read_table
 from layerprobe.errors import InputError, RowError, listing, renumbered
 
 TEXT_NAMES = ("text", "sentence", "statement", "prompt", "question", "messages", "content", "review", "input")
@@ -81,10 +81,10 @@ def read_examples(
 
     table = table.sample(limit, seed)
     with renumbered(table.numbers, table.unit):
-        texts = [cell if isinstance(cell, str | list) else _typed(cell) for cell in table.column(text)]
+        texts = [cell if isinstance(cell, str | list) else as_typed(cell) for cell in table.column(text)]
         _check_filled(texts, "Empty text")
         labels = _labels(table.column(label)) if label is not None else []
-        groups = [plain_name(_typed(cell)) for cell in table.column(group)] if group else None
+        groups = [plain_name(as_typed(cell)) for cell in table.column(group)] if group else None
         _check_filled(groups or [], "No group")
     roles = {"text": text, "label": label, "group": group, "split": split}
     settings: dict[str, Any] = {f"{role}_column": name and plain_name(name) for role, name in roles.items()}
@@ -119,13 +119,6 @@ def _holds_labels(cells: list[Any]) -> bool:
     return 2 <= len({plain_name(cell) for cell in cells}) <= min(50, len(cells) / 3)
 
 
-def _typed(cell: Any) -> str:
-    """A cell as it was typed: spreadsheets and JSON hand back 7 as 7.0."""
-    if isinstance(cell, float) and cell.is_integer():
-        return str(int(cell))
-    return "" if is_empty(cell) else str(cell)
-
-
 def _check_filled(cells: Sequence[Any], cause: str) -> None:
     if rows := [row for row, cell in enumerate(cells) if is_empty(cell)]:
         raise RowError(cause, rows, "Fill them in, or remove those rows.")
@@ -135,7 +128,7 @@ def _labels(cells: list[Any]) -> list[Any]:
     """Booleans if all are, else numbers if all are, else words."""
     if nested := [row for row, cell in enumerate(cells) if isinstance(cell, list | dict)]:
         raise RowError("More than one label", nested, "Give each example a single value.")
-    words = [" ".join(_typed(cell).split()) for cell in cells]
+    words = [" ".join(as_typed(cell).split()) for cell in cells]
     _check_filled(words, "No label")
     distinct = set(words)
     values: dict[str, Any] = {word: _BOOLEANS[word.lower()] for word in distinct if word.lower() in _BOOLEANS}

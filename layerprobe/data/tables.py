@@ -90,6 +90,13 @@ def is_empty(cell: Any) -> bool:
     return not cell.strip() if isinstance(cell, str) else pd.api.types.is_scalar(cell) and pd.isna(cell)
 
 
+def as_typed(cell: Any) -> str:
+    """A cell as it was typed: spreadsheets and JSON hand back 7 as 7.0."""
+    if isinstance(cell, float) and cell.is_integer():
+        return str(int(cell))
+    return "" if is_empty(cell) else str(cell)
+
+
 @contextmanager
 def _explained(path: Path) -> Iterator[None]:
     try:

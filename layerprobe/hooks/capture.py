@@ -1,7 +1,7 @@
 """Hidden states for a list of texts: tokenise, look in the store, and run what is missing."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
@@ -13,14 +13,12 @@ import xxhash
 
 from layerprobe import workers
 from layerprobe.errors import InputError, RowError, renumbered
-from layerprobe.files import check_space
-from layerprobe.hooks.activations import Activations, check_memory
-from layerprobe.hooks.fingerprint import known_shelf, shelf_of
+from layerprobe.hooks.activations import Activations
+from layerprobe.hooks.keeping import Arrays, kept
 from layerprobe.hooks.model import Model, load_model
 from layerprobe.hooks.packing import shared_length, tree_order
 from layerprobe.hooks.runner import Read, Runner
 from layerprobe.hooks.sites import checked_sites, find_taps
-from layerprobe.hooks.store import Selection, Store
 from layerprobe.hooks.tokens import Position, Text, Tokens, tokenize
 
 log = logging.getLogger(__name__)
@@ -28,8 +26,6 @@ log = logging.getLogger(__name__)
 MAX_TEXTS = 2_000_000
 _CHUNK_BATCHES = 16  # the work that an interruption can lose
 _CHUNK_BYTES = 192 * 2**20
-
-Arrays = dict[str, np.ndarray]
 
 
 def capture(
@@ -76,8 +72,7 @@ def capture(
 
     job = _Job(model, tokens, site_layers)
     keys = job.keys()
-    workers.check_ranks_agree(b"".join(keys) + repr((site_layers, model.settings(), store is None)).encode())
-    read = job.in_memory(keys) if store is None else job.in_store(keys, Store(store)).read
+    read = kept(model, store, keys, job.names, job.row_bytes, job.computed)
     settings = model.settings() | {
         "position": str(position) if isinstance(position, str | Integral) else "span",
         "template": template,
@@ -107,40 +102,6 @@ class _Job:
             xxhash.xxh3_128_digest(np.concatenate([span, ids]).astype("<i4").tobytes())
             for ids, span in zip(self.tokens.ids, self.tokens.spans, strict=True)
         ]
-
-    def in_memory(self, keys: list[bytes]) -> Callable[[str], np.ndarray]:
-        check_memory(len(keys) * self.row_bytes, "Pass store= (--store) to keep the activations on disk.")
-        first_with: dict[bytes, int] = {}
-        sources = np.array([first_with.setdefault(key, row) for row, key in enumerate(keys)])
-        whole: Arrays = {}
-        for rows, arrays in workers.from_all_ranks(self.computed(list(first_with.values()))):
-            for name, values in arrays.items():
-                if name not in whole:
-                    whole[name] = np.empty((len(keys), *values.shape[1:]), dtype=np.float32)
-                whole[name][rows] = values
-        return lambda name: whole[name][sources]
-
-    def in_store(self, keys: list[bytes], store: Store) -> Selection:
-        shelf = known_shelf(store, self.model)
-        found = shelf.select(keys, self.names) if shelf else None
-        if all(workers.gathered(found is not None and not found.missing)):
-            assert found is not None
-            return found
-        shelf = shelf_of(store, self.model)
-        workers.check_ranks_agree(shelf.folder.name.encode())
-        # Gathered, so that every rank plans the same chunks even if another job is writing.
-        missing = workers.gathered(shelf.select(keys, self.names).missing)[0]
-        check_space(shelf.folder, len(missing) * self.row_bytes)
-        for rows, arrays in self.computed(missing):
-            shelf.write([keys[row] for row in rows], arrays)
-        workers.wait_for_ranks()
-        found = shelf.select(keys, self.names)
-        if found.missing:
-            raise InputError(
-                f"{len(found.missing):,} rows are missing from {store.folder} after being written. Either it "
-                "was cleared meanwhile, or the ranks do not share it: use a folder that all machines see."
-            )
-        return found
 
     def computed(self, rows: list[int]) -> Iterator[tuple[list[int], Arrays]]:
         """This rank's share of the rows, a chunk at a time."""

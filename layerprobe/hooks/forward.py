@@ -101,10 +101,10 @@ def inference(model: Model) -> Iterator[None]:
 def replaced(modules: Iterable[nn.Module], stand_in: Callable[..., Any]) -> Iterator[None]:
     """Skip these modules, calling ``stand_in`` for each."""
     with ExitStack() as stack:
-        for module in modules:
-            if "forward" in vars(module):  # Accelerate has put its own there
-                stack.callback(setattr, module, "forward", module.forward)
+        for own in map(vars, modules):  # not setattr, which a bridge passes on to the module that it wraps
+            if "forward" in own:  # Accelerate has put its own there
+                stack.callback(own.update, forward=own["forward"])
             else:
-                stack.callback(delattr, module, "forward")
-            module.forward = stand_in
+                stack.callback(own.pop, "forward")
+            own["forward"] = stand_in
         yield

@@ -1,6 +1,6 @@
 """From texts to token ids, and from a position to the tokens that it means."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from numbers import Integral
@@ -43,7 +43,7 @@ def tokenize(
     max_length: int | None = None,
     truncate: bool = False,
 ) -> Tokens:
-    _check_texts(texts)
+    check_texts(texts)
     places = _places(position, len(texts))
     before, after = _split_template(template)
     chat = chat or any(not isinstance(text, str) for text in texts)
@@ -51,7 +51,7 @@ def tokenize(
     prompts = [_prompt(model.tokenizer, text, before, after, chat) for text in texts]
 
     tokens, unplaced, too_long = Tokens([], [], []), [], []
-    for row, (ids, offsets, added) in enumerate(_encoded(model.tokenizer, prompts, chat, position)):
+    for row, (ids, offsets, added) in enumerate(encoded(model, prompts, chat, isinstance(places[0], tuple))):
         place = places[row]
         if isinstance(place, tuple):
             place = _within_prompt(place, prompts[row], _content(texts[row]), before, after)
@@ -77,7 +77,7 @@ def tokenize(
     return tokens
 
 
-def render_chat(tokenizer: Any, messages: Messages) -> str:
+def render_chat(tokenizer: Any, messages: Messages, **variables: Any) -> str:
     """The chat as the model sees it: ready for the assistant's turn, unless that has been taken."""
     if not tokenizer.chat_template:
         raise InputError("This model has no chat template. Leave out chat, or use an instruction-tuned model.")
@@ -87,9 +87,20 @@ def render_chat(tokenizer: Any, messages: Messages) -> str:
             tokenize=False,
             add_generation_prompt=messages[-1]["role"] != "assistant",
             strftime_now=CHAT_DATE.strftime,
+            **variables,
         )
     except Exception as error:  # templates raise what they like
         raise InputError(f"The chat template refused the messages ({first_line(error)}).") from error
+
+
+def takes_system_message(tokenizer: Any) -> bool:
+    """Some templates refuse one, and some drop it."""
+    try:
+        return "Be brief" in render_chat(
+            tokenizer, [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "?"}]
+        )
+    except InputError:
+        return False
 
 
 def _content(text: Any) -> Any:
@@ -99,7 +110,7 @@ def _content(text: Any) -> Any:
     return text
 
 
-def _check_texts(texts: Sequence[Text]) -> None:
+def check_texts(texts: Sequence[Text]) -> None:
     if not len(texts):
         raise InputError("Got no texts. Pass a list with at least one.")
     contents = [_content(text) for text in texts]
@@ -137,8 +148,9 @@ def _prompt(tokenizer: Any, text: Text, before: str, after: str, chat: bool) -> 
     return render_chat(tokenizer, [*earlier, {**last, "content": content}])
 
 
-def _encoded(tokenizer: Any, prompts: list[str], chat: bool, position: Position) -> Iterable[tuple[Ids, Any, Any]]:
-    by_character = not isinstance(position, str | Integral)
+def encoded(model: Model, prompts: list[str], chat: bool, by_character: bool = False) -> Iterator[tuple[Ids, Any, Any]]:
+    """Each prompt's ids, their character offsets if asked for, and which of them the tokenizer added."""
+    tokenizer = model.tokenizer
     if by_character and not tokenizer.is_fast:
         raise InputError("Character spans need a fast tokenizer. Give token indices, or load a fast one.")
     for first in range(0, len(prompts), _BLOCK):

@@ -21,3 +21,13 @@ def fit_temperature(logits: Float[np.ndarray, "example class"], labels: Int[np.n
     logits = np.asfortranarray(logits)  # sums over a few classes are far faster across columns
     found = minimize_scalar(lambda t: log_loss(scaled(logits, np.exp(t)), labels), bounds=(-5, 5))
     return float(np.exp(found.x))
+
+
+def cross_scaled(
+    logits: Float[np.ndarray, "example class"], labels: Int[np.ndarray, " example"], folds: Int[np.ndarray, " example"]
+) -> LogProbabilities:
+    """Each fold scaled by the temperature fitted on the others, so that no row's label shapes its own score."""
+    temperatures = np.array(
+        [fit_temperature(logits[folds != fold], labels[folds != fold]) for fold in range(folds.max() + 1)]
+    )
+    return scaled(logits, temperatures[folds, None])

@@ -28,6 +28,10 @@ class SampleK:
         if self.k < 1 or self.draws < 1:
             raise InputError(f"Got k={self.k} and draws={self.draws}. Make both 1 or more.")
 
+    def check_width(self, units: int) -> None:
+        if self.k > units:
+            raise InputError(f"k={self.k}, but a layer has {units} units. Choose a smaller k.")
+
     def variants(
         self, scores: Float[Tensor, "fit unit"], seed: Sequence[int]
     ) -> Iterator[tuple[str, Int[Tensor, "draw fit k"]]]:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from layerprobe.data.examples import Examples, read_examples
+from layerprobe.data.questions import Questions, read_questions
 
 CITIES = Path(__file__).with_name("cities.csv")
 
@@ -10,3 +11,8 @@ CITIES = Path(__file__).with_name("cities.csv")
 def cities(limit: int | None = None, seed: int = 0) -> Examples:
     """1,500 true and false statements on which country a large city is in, grouped by city."""
     return read_examples(CITIES, text="statement", label="label", group="city", limit=limit, seed=seed)
+
+
+def city_questions(limit: int | None = None, seed: int = 0) -> Questions:
+    """300 four-way questions on which country a large city is in."""
+    return read_questions(CITIES.with_name("city_questions.csv"), limit=limit, seed=seed)

@@ -1,6 +1,7 @@
 """The sweep's figures. They only draw: nothing here fits, shows or saves."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from layerprobe.analysis.style import (
     draw,
     legend_below,
     panels,
+    rows_of,
     series_style,
 )
 from layerprobe.errors import InputError, listing
@@ -37,9 +39,7 @@ _CONTROLS = ("shuffled", "majority", "words")
 
 
 def by_layer(table: pd.DataFrame, figure: Figure | None) -> Figure:
-    def rows(variant: str, metric: str) -> pd.DataFrame:
-        return table[(table.variant == variant) & (table.metric == metric)]
-
+    rows = partial(rows_of, table)
     sampled = [variant for variant in table.variant.unique() if variant.startswith("sample_k")]
     styles = _STYLES | {variant: series_style(index) for index, variant in enumerate(sampled)}
     with panels(figure, 2, (7.2, 3.5)) as (figure, (accuracy, calibration)):
@@ -123,7 +123,7 @@ def plot_models(
     with panels(figure, len(metrics), (3.6 * len(metrics), 3.1)) as (figure, axes):
         for index, (name, result) in enumerate(named):
             for ax, metric in zip(axes, metrics, strict=True):
-                rows = result.table[(result.table.variant == variant) & (result.table.metric == metric)]
+                rows = rows_of(result.table, variant, metric)
                 if rows.empty:
                     raise InputError(
                         f"{name} has no {metric!r} for {variant!r}. It has {listing(result.table.variant.unique())}."

@@ -1,0 +1,86 @@
+"""Multiple choice, for every study: from questions to tokens, and from option scores to probabilities."""
+
+from dataclasses import dataclass
+from string import ascii_uppercase
+from typing import Any, Self
+
+import numpy as np
+from jaxtyping import Float
+from scipy.special import log_softmax
+
+from layerprobe.data.prompts import option_prompts
+from layerprobe.data.questions import Questions
+from layerprobe.errors import InputError, RowError
+from layerprobe.hooks.model import Model
+from layerprobe.hooks.options import Choice, tokenize_options
+from layerprobe.hooks.tokens import takes_system_message
+
+SCORES = ("text", "letter", "vocabulary")
+_SEVERE_BIAS = 0.25  # how much more often a letter is picked than it is right
+_LOW_MASS = 0.5
+
+Scores = Float[np.ndarray, "*batch question width+1"]  # as OptionScorer gives them
+
+
+@dataclass(frozen=True)
+class MultipleChoice:
+    choices: list[Choice]
+    answers: np.ndarray
+    score: str
+    settings: dict[str, Any]
+
+    @classmethod
+    def of(cls, model: Model, questions: Questions, score: str, shots: Questions | None, chat: bool | None) -> Self:
+        """By default letters are asked for in the chat template, if there is one, and option texts without it."""
+        if score not in SCORES:
+            raise InputError(f"Unknown score {score!r}. Choose from {', '.join(SCORES)}.")
+        by_letter = score != "text"
+        chat = by_letter and bool(model.tokenizer.chat_template) if chat is None else chat
+        system = chat and takes_system_message(model.tokenizer)
+        choices = tokenize_options(
+            model, *option_prompts(questions, shots, by_letter=by_letter, chat=chat, system=system)
+        )
+        split = [row for row, choice in enumerate(choices) if max(map(len, choice.options)) > 1]
+        if score == "vocabulary" and split:
+            raise RowError("A letter takes more than one token", split, "Score by 'letter' instead.")
+        settings = {"score": score, "chat": chat, "shots": len(shots or ()), "shots_data": shots and shots.table.name}
+        return cls(choices, np.array(questions.answers), score, settings | questions.settings)
+
+    @property
+    def width(self) -> int:
+        return max(len(choice.options) for choice in self.choices)
+
+    def over_options(self, scores: Scores) -> Float[np.ndarray, "*batch question width"]:
+        return log_softmax(scores[..., :-1].astype(float), axis=-1)
+
+    def log_probabilities(self, scores: Scores) -> Float[np.ndarray, "*batch question outcome"]:
+        """Over the options. Over the vocabulary, one more column holds the likeliest token if it is no option."""
+        if self.score != "vocabulary":
+            return self.over_options(scores)
+        logs = scores.astype(float)
+        logs[..., -1] = np.where(logs[..., -1] > logs[..., :-1].max(-1), logs[..., -1], -np.inf)
+        return logs
+
+    def mass(self, scores: Scores) -> Float[np.ndarray, "*batch question"]:
+        """The probability that the model gives to all the options together."""
+        return np.exp(scores[..., :-1].astype(float)).sum(-1)
+
+    def notes(self, scores: Scores) -> list[str]:
+        if self.score == "text":
+            return []
+        picked, right = (
+            np.bincount(options, minlength=self.width) / len(options)
+            for options in (scores[:, :-1].argmax(1), self.answers)
+        )
+        notes, favourite = [], int((picked - right).argmax())
+        if picked[favourite] - right[favourite] > _SEVERE_BIAS:
+            notes.append(
+                f"Letter bias is severe: the model picks {ascii_uppercase[favourite]} for {picked[favourite]:.0%} of "
+                f"the questions, and it is right for {right[favourite]:.0%}. Score by option text instead."
+            )
+        if (mass := self.mass(scores).mean()) < _LOW_MASS:
+            notes.append(
+                f"The letters hold only {mass:.0%} of the model's probability, so it would mostly answer in some other "
+                "way. Give shots, switch the chat template on or off, or score by option text."
+            )
+        return notes

@@ -1,0 +1,136 @@
+"""The routing study: sample a layer's experts in place of taking the top k, and see what the answers do."""
+
+import logging
+from collections.abc import Iterable
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from layerprobe import workers
+from layerprobe.analysis.metrics import Bins, Bootstrap
+from layerprobe.analysis.multiple_choice import MultipleChoice
+from layerprobe.analysis.result import run_record
+from layerprobe.analysis.routing_passes import Pass, Passes
+from layerprobe.analysis.routing_result import RoutingResult
+from layerprobe.analysis.routing_tables import Cell, tables
+from layerprobe.data.questions import Questions, read_questions
+from layerprobe.errors import InputError, listing
+from layerprobe.gumbel import TEMPERATURES, checked_temperatures, variant_name
+from layerprobe.hooks.model import Model, load_model
+from layerprobe.hooks.rerouting import RANDOM_K
+from layerprobe.hooks.routers import find_routers
+from layerprobe.probes.splits import linked_groups
+
+log = logging.getLogger(__name__)
+
+MIN_QUESTIONS = 10
+MAX_SCORES = 100_000_000  # passes x questions x options
+
+
+def routing(
+    model: Model | str,
+    questions: Questions | Any,
+    *,
+    layers: int | Iterable[int] | None = None,
+    together: bool = False,
+    temperatures: Iterable[float] = TEMPERATURES,
+    random_k: bool = False,
+    repeats: int = 3,
+    mc_samples: int = 1,
+    score: str = "text",
+    shots: Questions | Any = None,
+    chat: bool | None = None,
+    bins: int = 10,
+    store: str | Path | None = None,
+    seed: int = 0,
+) -> RoutingResult:
+    """Accuracy and calibration when one layer at a time samples its experts. See docs/routing.md.
+
+    Args:
+        model: A mixture-of-experts model from :func:`load_model`, or anything that it takes.
+        questions: From :func:`read_questions`, or anything that it takes.
+        layers: Block numbers from 0; by default all that have experts.
+        together: Sample in all these layers at once.
+        temperatures: Experts are drawn from ``softmax(logits / T)``; 0 is the top k.
+        random_k: Add the control that draws experts uniformly and weights them equally.
+        repeats: Runs with new draws. Scores are their mean, and bands their range.
+        mc_samples: Passes in each run, whose probabilities are averaged before scoring.
+        score: ``"text"`` compares the options' texts, ``"letter"`` their letters, and ``"vocabulary"``
+            lets the letters compete with every other token.
+        shots: Solved questions that are shown before each question.
+        chat: Whether to use the chat template; by default for letters, if the model has one.
+        bins: How many confidence bins ECE has.
+        store: A folder that keeps each finished pass, so that an interrupted study resumes.
+    """
+    questions, shots = _as_questions(questions), None if shots is None else _as_questions(shots)
+    rules = {variant_name(temperature): temperature for temperature in checked_temperatures(temperatures)}
+    rules |= {"random_k": RANDOM_K} if random_k else {}
+    groups = linked_groups(
+        len(questions), [(s, *sorted(o)) for s, o in zip(questions.stems, questions.options, strict=True)]
+    )
+    _check_design(groups.max() + 1, repeats, mc_samples, score, seed)
+    bootstrap = Bootstrap(groups, Bins(bins), 1000, seed)
+    model = load_model(model, lazy=True)
+    asked = model.checked_layers(layers)
+    with questions.as_in_source():
+        task = MultipleChoice.of(model, questions, score, shots, chat)
+    count = (1 if together else len(asked)) * len(rules) * repeats * mc_samples * len(questions) * task.width
+    if count > MAX_SCORES:
+        raise InputError(
+            f"This would keep {count:,} option scores, and the limit is {MAX_SCORES:,}. "
+            "Ask for fewer layers, temperatures, repeats or samples, or take a sample of the questions."
+        )
+    routers = find_routers(model)
+    if layers is not None and (dense := [layer for layer in asked if layer not in routers]):
+        raise InputError(f"Layer {listing(dense)} of {model.name} has no experts. Choose from {listing(routers)}.")
+    swept = tuple(layer for layer in asked if layer in routers)
+
+    places: dict[Any, tuple[int, ...]] = {None: swept} if together else {layer: (layer,) for layer in swept}
+    grid = list(product(rules, places))
+    plan = [Pass(places[layer], rules[rule], *draw) for rule, layer in grid for draw in np.ndindex(repeats, mc_samples)]
+    passes = Passes(model, routers, task, store, seed)
+    with questions.as_in_source():
+        drawn, stock = passes.drawn(plan), passes.stock()
+    cells = [
+        Cell(rule, layer, None if rules[rule] == RANDOM_K else rules[rule], scores)
+        for (rule, layer), scores in zip(
+            grid, drawn.reshape(len(grid), repeats, mc_samples, *stock.scores.shape), strict=True
+        )
+    ]
+    table, frames = tables(cells, stock, list(routers), task, questions, groups, bootstrap, seed)
+
+    notes = task.notes(stock.scores)
+    for note in notes if workers.is_main() else ():
+        log.warning(note)
+    settings = model.settings() | task.settings | {
+        "layers": swept,
+        "together": together,
+        "temperatures": [temperature for temperature in rules.values() if temperature != RANDOM_K],
+        "random_k": random_k,
+        "repeats": repeats,
+        "mc_samples": mc_samples,
+        "bins": bins,
+        "seed": seed,
+    }  # fmt: skip
+    data_hash = xxhash.xxh3_128_hexdigest(repr((passes.identities, questions.answers)).encode())
+    facts = {"n_questions": len(questions), "k": routers[swept[0]].k, "embedding_norm": passes.noise_scale}
+    return RoutingResult(table, run_record("routing", settings, data_hash, notes) | facts, frames)
+
+
+def _as_questions(source: Any) -> Questions:
+    return source if isinstance(source, Questions) else read_questions(source)
+
+
+def _check_design(distinct: int, repeats: int, mc_samples: int, score: str, seed: int) -> None:
+    if distinct < MIN_QUESTIONS:
+        raise InputError(f"Got {distinct} distinct question(s), and intervals need {MIN_QUESTIONS}. Add more.")
+    if not all(isinstance(count, int | np.integer) and count >= 1 for count in (repeats, mc_samples, seed + 1)):
+        raise InputError(
+            f"Got repeats={repeats}, mc_samples={mc_samples} and seed={seed}. "
+            "Give whole numbers: the first two from 1, the seed from 0."
+        )
+    if score == "vocabulary" and mc_samples > 1:
+        raise InputError("Only the options' probabilities are kept to average. With mc_samples, score by 'letter'.")

@@ -1,0 +1,66 @@
+"""Rows of arrays that cost a forward pass: computed once, by whichever rank, and kept in memory or in a store."""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from layerprobe import workers
+from layerprobe.errors import InputError
+from layerprobe.files import check_space
+from layerprobe.hooks.activations import check_memory
+from layerprobe.hooks.fingerprint import known_shelf, shelf_of
+from layerprobe.hooks.model import Model
+from layerprobe.hooks.store import Selection, Store
+
+Arrays = dict[str, np.ndarray]
+# Given the missing rows, yields this rank's share of them, a few at a time, with their arrays.
+Compute = Callable[[list[int]], Iterator[tuple[list[int], Arrays]]]
+
+
+def kept(
+    model: Model, store: str | Path | None, keys: list[bytes], names: Sequence[str], row_bytes: int, compute: Compute
+) -> Callable[[str], np.ndarray]:
+    """A reader that gives each named array with a row for each key. A key covers all but the model."""
+    workers.check_ranks_agree(b"".join(keys) + repr((names, model.settings(), store is None)).encode())
+    if store is None:
+        check_memory(len(keys) * row_bytes, "Pass store= (--store) to keep the values on disk.")
+        return _in_memory(keys, compute)
+    return _in_store(model, Store(store), keys, names, row_bytes, compute).read
+
+
+def _in_memory(keys: list[bytes], compute: Compute) -> Callable[[str], np.ndarray]:
+    first_with: dict[bytes, int] = {}
+    sources = np.array([first_with.setdefault(key, row) for row, key in enumerate(keys)])
+    whole: Arrays = {}
+    for rows, arrays in workers.from_all_ranks(compute(list(first_with.values()))):
+        for name, values in arrays.items():
+            if name not in whole:
+                whole[name] = np.empty((len(keys), *values.shape[1:]), dtype=values.dtype)
+            whole[name][rows] = values
+    return lambda name: whole[name][sources]
+
+
+def _in_store(
+    model: Model, store: Store, keys: list[bytes], names: Sequence[str], row_bytes: int, compute: Compute
+) -> Selection:
+    shelf = known_shelf(store, model)
+    found = shelf.select(keys, names) if shelf else None
+    if all(workers.gathered(found is not None and not found.missing)):
+        assert found is not None
+        return found
+    shelf = shelf_of(store, model)
+    workers.check_ranks_agree(shelf.folder.name.encode())
+    # Gathered, so that every rank plans the same chunks even if another job is writing.
+    missing = workers.gathered(shelf.select(keys, names).missing)[0]
+    check_space(shelf.folder, len(missing) * row_bytes)
+    for rows, arrays in compute(missing):
+        shelf.write([keys[row] for row in rows], arrays)
+    workers.wait_for_ranks()
+    found = shelf.select(keys, names)
+    if found.missing:
+        raise InputError(
+            f"{len(found.missing):,} rows are missing from {store.folder} after being written. Either it "
+            "was cleared meanwhile, or the ranks do not share it: use a folder that all machines see."
+        )
+    return found

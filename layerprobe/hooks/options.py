@@ -1,0 +1,109 @@
+"""The log-probability of each option that may follow a prompt."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+import torch
+from jaxtyping import Float
+
+from layerprobe.errors import RowError, renumbered
+from layerprobe.hooks.head import check_predicts_tokens, next_token_log_probabilities
+from layerprobe.hooks.model import Model
+from layerprobe.hooks.packing import shared_length
+from layerprobe.hooks.runner import Edit, Read, Runner
+from layerprobe.hooks.sites import find_taps
+from layerprobe.hooks.tokens import Ids, Text, check_texts, encoded, render_chat
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A prompt's tokens, and the tokens of each option after it."""
+
+    prompt: Ids
+    options: list[Ids]
+
+    @property
+    def size(self) -> int:
+        return len(self.prompt) + sum(len(option) - 1 for option in self.options)
+
+    def content(self) -> bytes:
+        parts = [self.prompt, *self.options]
+        return np.concatenate([[len(parts), *map(len, parts)], *parts]).astype("<i4").tobytes()
+
+
+def tokenize_options(model: Model, prompts: Sequence[Text], options: Sequence[Sequence[str]]) -> list[Choice]:
+    """Each option is tokenised in context: after a space, or directly after a chat's header.
+
+    If an option merges with the prompt's last token, that token is scored as part of every option.
+    """
+    check_texts(prompts)
+    chat = not isinstance(prompts[0], str)
+    # A reasoning model would otherwise open its thoughts, and not answer.
+    texts = [p if isinstance(p, str) else render_chat(model.tokenizer, p, enable_thinking=False) for p in prompts]
+    gap = "" if chat else " "
+    wholes = [
+        whole for text, own in zip(texts, options, strict=True) for whole in (text, *(text + gap + o for o in own))
+    ]
+    # Without any end token that the tokenizer adds.
+    sequences = (
+        ids[: len(np.trim_zeros(np.logical_not(added), "b"))] for ids, _, added in encoded(model, wholes, chat)
+    )
+    choices = []
+    for own in options:
+        prompt, *continued = islice(sequences, 1 + len(own))
+        start = min(shared_length(prompt, ids[:-1]) for ids in continued)
+        choices.append(Choice(prompt[:start], [ids[start:] for ids in continued]))
+    limit = model.max_length or np.inf
+    if rows := [row for row, c in enumerate(choices) if len(c.prompt) + max(map(len, c.options)) > limit]:
+        raise RowError(f"Question longer than the limit of {limit} tokens", rows, "Shorten them, or use fewer shots.")
+    return choices
+
+
+class OptionScorer:
+    """Options share their question's tokens, and questions share none, so an edit can treat each on its own."""
+
+    def __init__(self, model: Model, choices: Sequence[Choice]) -> None:
+        check_predicts_tokens(model)
+        self.model, self.choices = model, choices
+        self.ids: list[Ids] = []
+        self.owners: list[int] = []  # each sequence's question
+        reads: list[Read] = []
+        terms = []
+        for question, choice in enumerate(choices):
+            read_after: dict[bytes, int] = {}
+            for option, tokens in enumerate(choice.options):
+                known = len(reads)
+                for index, token in enumerate(tokens):
+                    if (read := read_after.setdefault(tokens[:index].tobytes(), len(reads))) == len(reads):
+                        reads.append(Read(len(self.ids), len(choice.prompt) + index - 1, len(choice.prompt) + index))
+                    terms.append((read, token, question, option))
+                if len(reads) > known:  # an option's last token is only predicted, so it need not run
+                    self.ids.append(np.concatenate([choice.prompt, tokens[:-1]]))
+                    self.owners.append(question)
+        self._terms = np.array(terms).T
+        self._runner = Runner(model, self.ids, reads, self.owners)
+
+    def run(self, width: int, edits: Sequence[Edit] = (), resume_at: int = 0) -> Float[np.ndarray, "question width+1"]:
+        """Each option's summed log-probability, -inf where there is none, and last that of the likeliest next token."""
+        with renumbered(self.owners):
+            taps = find_taps(self.model, "ln_final", [])
+            (states,) = self._runner.run(taps, edits, resume_at=resume_at)
+        reads, tokens, questions, options = self._terms
+        picked, likeliest, first = np.empty(len(reads)), np.empty(len(states)), 0
+        for block in next_token_log_probabilities(self.model, states):
+            inside = (first <= reads) & (reads < first + len(block))
+            picked[inside] = (
+                block[torch.from_numpy(reads[inside] - first), torch.from_numpy(tokens[inside])].cpu().numpy()
+            )
+            likeliest[first : first + len(block)] = block.amax(1).cpu().numpy()
+            first += len(block)
+        if not (finite := np.isfinite(picked)).all():
+            remedy = "float16 overflows past 65,504: use dtype bfloat16 or float32, or check the weights."
+            raise RowError("Non-finite log-probabilities", np.unique(questions[~finite]), remedy)
+        scores = np.full((len(self.choices), width + 1), -np.inf)
+        scores[questions, options] = 0
+        np.add.at(scores, (questions, options), picked)
+        scores[:, -1] = likeliest[reads[np.unique(questions, return_index=True)[1]]]
+        return scores.astype(np.float32)
