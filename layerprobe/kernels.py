@@ -15,6 +15,7 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+_ROWS = 16
 _SMALL = 2**14  # weights with fewer entries do not repay oneDNN's set-up
 
 
@@ -24,6 +25,9 @@ def linear(
     bias: Float[Tensor, " fan_out"] | None = None,
 ) -> Float[Tensor, "*batch fan_out"]:
     """``F.linear``, without gradients."""
+    if inputs.is_cpu and inputs.ndim == 2 and (rows := len(inputs)) > 4 * _ROWS and rows % _ROWS:
+        # oneDNN compiles a kernel for each shape, and an expert gets another number of tokens every time.
+        return linear(F.pad(inputs, (0, 0, 0, -rows % _ROWS)), weight, bias)[:rows]
     suits = (
         inputs.is_cpu
         and inputs.dtype == weight.dtype == torch.float32

@@ -91,7 +91,7 @@ def inference(model: Model) -> Iterator[None]:
             if onednn_is_faster():  # asked here, since within FastLinear both kernels would time alike
                 stack.enter_context(FastLinear())
             # On a CPU, a loop over the experts beats their grouped product, and can use FastLinear.
-            if getattr(model.config, "num_experts_per_tok", None):
+            if model.has_experts:
                 stack.callback(module.set_experts_implementation, module.config._experts_implementation)
                 module.set_experts_implementation("eager")
         yield

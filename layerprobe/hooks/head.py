@@ -11,7 +11,7 @@ from layerprobe.errors import InputError
 from layerprobe.hooks.forward import inference, replaced
 from layerprobe.hooks.model import Model
 
-_LOGITS_AT_ONCE = 2**24
+_READS_AT_ONCE = 128  # enough for a matrix product's full rate
 
 
 class _Decoded:
@@ -36,7 +36,7 @@ def next_token_log_probabilities(
     model: Model, states: Float[Tensor, "read d_model"]
 ) -> Iterator[Float[Tensor, "some_reads vocabulary"]]:
     """A block of reads at a time. The model's own forward runs, so its logit scaling and soft cap apply."""
-    for block in states.split(max(1, _LOGITS_AT_ONCE // model.config.vocab_size)):
+    for block in states.split(_READS_AT_ONCE):
         yield _logits(model, block.to(model.device, model.dtype)).float().log_softmax(-1)
 
 

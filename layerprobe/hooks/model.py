@@ -43,11 +43,15 @@ class Model:
         self.n_layers: int = self.config.num_hidden_layers
         self._load, self._dtype, self._block_path = load, dtype, blocks
         # About where matrix products reach their full rate. Halved when a GPU runs out of memory.
-        self.batch_tokens = 1024 if device.type == "cpu" else 8192
+        self.batch_tokens = 8192 if device.type != "cpu" else 4096 if self.has_experts else 1024
 
     @cached_property
     def module(self) -> Any:
         return self._load()
+
+    @property
+    def has_experts(self) -> bool:
+        return bool(getattr(self.config, "num_experts_per_tok", None))
 
     @property
     def loaded(self) -> bool:

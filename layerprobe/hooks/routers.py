@@ -94,7 +94,7 @@ class Router:
 def find_routers(model: Model) -> dict[int, Router]:
     """By layer. A router is the ``router`` or ``gate`` beside a module called ``experts``."""
     routers = {}
-    if getattr(model.config, "num_experts_per_tok", None):  # otherwise the weights need not load
+    if model.has_experts:  # otherwise the weights need not load
         for layer, block in enumerate(model.blocks):
             for children in (dict(part.named_children()) for part in block.modules()):
                 if "experts" in children and (router := children.get("router", children.get("gate"))) is not None:
