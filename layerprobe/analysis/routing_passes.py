@@ -71,7 +71,7 @@ class Passes:
                     yield [row], {"option_scores": self._padded(self._drawn(*jobs[row]))}
                     if row == mine[0] and workers.is_main():  # the first pass ran every layer, to reach its own
                         seconds = (time.perf_counter() - start) * sum(costs) / self._cost(jobs[row][0], 0)
-                        log.info("%d passes to run: expect about %s.", len(mine), timedelta(seconds=round(seconds)))
+                        log.info("%d passes to run: expect about %s.", len(missing), timedelta(seconds=round(seconds)))
                     bar.update(cost)
 
         keys = [self._key(chunk, tuple(one)) for chunk, one in jobs]
