@@ -157,9 +157,16 @@ def test_a_missing_column_lists_the_others(tmp_path):
         lp.read_examples(written(tmp_path, "csv"), group="city")
 
 
-def test_a_workbook_with_two_sheets_needs_a_name(tmp_path):
+def test_one_number_spelt_in_several_ways_is_one_class():
+    assert lp.read_examples([("a", label) for label in ("1", "1.0", "1E+00", "\uff11", "0")]).labels == [1, 1, 1, 1, 0]
+
+
+def test_a_workbook_with_two_tables_needs_a_name(tmp_path):
     book = openpyxl.load_workbook(path := written(tmp_path, "xlsx"))
-    book.create_sheet("Notes").append(["text", "label"])
+    book.create_sheet("Notes").append(["Read me first"])
+    book.save(path)
+    assert_clean(path)
+    book["Notes"].append(["text", "label"])
     book.save(path)
     with pytest.raises(lp.InputError, match="'Sheet', 'Notes'"):
         lp.read_examples(path)

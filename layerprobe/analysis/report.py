@@ -40,7 +40,7 @@ def with_intervals(table: pd.DataFrame, keys: Sequence[str], metrics: Sequence[s
     rows: dict[tuple[Any, ...], dict[str, str]] = {}
     for row in table[table.metric.isin(metrics)].to_dict("records"):
         key = tuple("" if pd.isna(row[name]) else row[name] for name in keys)
-        interval = "" if pd.isna(row["low"]) else f" [{row['low']:.3f}, {row['high']:.3f}]"
+        interval = "" if pd.isna(row["low"]) else f" [{row['low']:.3f},\N{NO-BREAK SPACE}{row['high']:.3f}]"
         rows.setdefault(key, dict.fromkeys(metrics, ""))[row["metric"]] = f"{row['value']:.3f}{interval}"
     return pd.DataFrame([[*key, *cells.values()] for key, cells in rows.items()], columns=[*keys, *metrics])
 

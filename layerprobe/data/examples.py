@@ -4,7 +4,9 @@ import re
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 
@@ -14,8 +16,8 @@ from layerprobe.errors import InputError, RowError, listing, renumbered
 TEXT_NAMES = ("text", "sentence", "statement", "prompt", "question", "messages", "content", "review", "input")
 LABEL_NAMES = ("label", "labels", "target", "class", "category", "sentiment", "y")
 _BOOLEANS = {"true": True, "false": False}
-_NUMBER = re.compile(r"[+-]?(0|[1-9]\d{0,17})(\.\d+)?")  # no leading zeros: "007" is a name
-_NO_VALUE = {"na", "n/a", "#n/a", "nan", "null", "none", "-", "?"}
+_NUMBER = re.compile(r"[+-]?(0|[1-9]\d{0,17})(\.\d+)?([eE][+-]\d{1,2})?")  # no leading zeros: "007" is a name
+_NO_VALUE = {"na", "n/a", "#n/a", "nan", "null", "none", "-", "?", "inf", "#div/0!", "#value!", "#ref!", "#name?"}
 
 
 @dataclass(frozen=True, repr=False)
@@ -132,7 +134,7 @@ def _labels(cells: list[Any]) -> list[Any]:
     _check_filled(words, "No label")
     distinct = set(words)
     values: dict[str, Any] = {word: _BOOLEANS[word.lower()] for word in distinct if word.lower() in _BOOLEANS}
-    numbers = {word: float(word) if "." in word else int(word) for word in distinct if _NUMBER.fullmatch(word)}
+    numbers = {word: Decimal(plain) for word in distinct if _NUMBER.fullmatch(plain := normalize("NFKC", word))}
     whole = all(number == int(number) for number in numbers.values())
     if not values or set(numbers.values()) <= {0, 1}:
         kind = bool if values else int if whole else float

@@ -75,7 +75,7 @@ def read_table(
             _check_rows(path.name, pyarrow.parquet.read_metadata(path).num_rows)
             return _from_records(path.name, list(enumerate(pyarrow.parquet.read_table(path).to_pylist())))
         if suffix == ".xlsx":
-            return _from_grid(path.name, _worksheet(path, sheet), "row", expected, headerless)
+            return _from_grid(path.name, _worksheet(path, sheet, expected), "row", expected, headerless)
         text = path.read_text(encoding or "utf-8").removeprefix("\ufeff")
         if suffix in _JSON:
             return _from_json(path.name, text)
@@ -119,7 +119,8 @@ def _check_rows(name: str, count: int) -> None:
         raise InputError(f"{name} has {count:,} rows of data. Give it from 1 to {MAX_ROWS:,}.")
 
 
-def _worksheet(path: Path, sheet: str | None) -> Grid:
+def _worksheet(path: Path, sheet: str | None, expected: Collection[str]) -> Grid:
+    """The sheet named, or the only one with data, or the only one with the expected columns."""
     import openpyxl
 
     grids = {}
@@ -130,6 +131,7 @@ def _worksheet(path: Path, sheet: str | None) -> Grid:
                 rows = enumerate(map(list, page.iter_rows(values_only=True)), 1)
                 if grid := [(number, cells) for number, cells in rows if filled(cells)]:
                     grids[page.title] = grid
+        grids = {title: grid for title, grid in grids.items() if max(_hits(grid, expected)) >= 2} or grids
         if len(grids) != 1:
             raise InputError(
                 f"Found data on {len(grids)} sheets of {path.name}. Name one of {listing(book.sheetnames)} "
@@ -138,11 +140,16 @@ def _worksheet(path: Path, sheet: str | None) -> Grid:
     return grids.popitem()[1]
 
 
+def _hits(grid: Grid, expected: Collection[str]) -> list[int]:
+    """How many of the expected column names each of the first rows holds."""
+    known = set(map(plain_name, expected))
+    return [len(known.intersection(map(plain_name, cells))) for _, cells in grid[:_TITLE_ROWS]]
+
+
 def _from_grid(name: str, grid: Grid, unit: str, expected: Collection[str], headerless: Sequence[str] | None) -> Table:
     _check_rows(name, len(grid))
     width = Counter(filled(cells) for _, cells in grid[-200:]).most_common(1)[0][0]
-    known = {plain_name(column) for column in expected}
-    hits = [len(known.intersection(map(plain_name, cells))) for _, cells in grid[:_TITLE_ROWS]]
+    hits = _hits(grid, expected)
     # A title fills fewer cells than a row of data; a header may lack one, above an index.
     start = next(row for row, (_, cells) in enumerate(grid) if filled(cells) >= min(width, max(2, width - 1)))
     if max(hits) >= min(2, width):
