@@ -179,7 +179,7 @@ def routing(
     mc_samples: Annotated[int, Option(min=1, help="Passes whose probabilities are averaged in each run.")] = 1,
     score: Annotated[str, Option(help="text, letter, or vocabulary (letters against all tokens).")] = "text",
     shots: Annotated[Path | None, Option(help="A file of solved questions to show first.")] = None,
-    n_shots: Annotated[int, Option(min=1, help="How many of them.")] = 5,
+    n_shots: Annotated[int | None, Option(min=1, help="How many of them; by default 5.")] = None,
     chat: Annotated[bool | None, Option(help="Use the chat template; by default only for letters.")] = None,
     question: Annotated[str | None, Option(help="The question column, if it is not obvious.")] = None,
     options: Annotated[str | None, Option(help="The option columns, with commas between.")] = None,
@@ -202,12 +202,14 @@ def routing(
     given = locals()
     from layerprobe.data.questions import read_questions
 
+    if n_shots and not shots:
+        raise InputError("--n-shots needs a file to take them from. Add --shots FILE.")
     columns: dict[str, Any] = _picked(given, "question answer answer_as") | {"options": options and options.split(",")}
     questions = read_questions(file, **columns, **_reading(given))
     study: dict[str, Any] = _picked(given, "together random_k repeats mc_samples score chat bins seed") | {
         "layers": _layers(layers),
         "temperatures": _numbers(temperatures),
-        "shots": shots and read_questions(shots, **columns, limit=n_shots, seed=seed, encoding=encoding),
+        "shots": shots and read_questions(shots, **columns, limit=n_shots or 5, seed=seed, encoding=encoding),
         "store": None if no_store else _store(store),
     }
     import layerprobe as lp

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from jaxtyping import Float, Int
@@ -31,8 +32,9 @@ def variant_name(temperature: float) -> str:
     return f"sample_k (T={float(temperature)})" if temperature else "top_k"
 
 
-def checked_temperatures(temperatures: Iterable[float]) -> tuple[float, ...]:
-    values = tuple(dict.fromkeys(map(float, temperatures)))
+def checked_temperatures(temperatures: Any) -> tuple[float, ...]:
+    several = isinstance(temperatures, Iterable) and not isinstance(temperatures, str)
+    values = tuple(dict.fromkeys(map(float, temperatures if several else [temperatures])))
     if not values or not all(0 <= value < math.inf for value in values):
         raise InputError(f"Got the temperatures {list(values)}. Give one or more finite numbers, 0 or above.")
     return values

@@ -5,6 +5,7 @@ import torch
 from matplotlib import pyplot
 
 import layerprobe as lp
+from layerprobe.hooks import runner
 
 matplotlib.use("Agg")
 torch.set_num_threads(1)  # tests run side by side
@@ -46,3 +47,11 @@ def cli(monkeypatch, capsys):
         return (1, code) if isinstance(code, str) else (code, "".join(capsys.readouterr()))
 
     return run
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """Gets the ids of every forward pass."""
+    seen, forward = [], runner.forward
+    monkeypatch.setattr(runner, "forward", lambda *args: seen.append(args[1].ids) or forward(*args))
+    return seen

@@ -120,6 +120,29 @@ def test_unusual_names_are_found_when_there_is_one_choice():
         lp.read_examples(frame.assign(topic=list("abc") * 10))
 
 
+@pytest.mark.parametrize("title", ["", "Results, March 2024\n"])
+@pytest.mark.parametrize("row", [0, 20])
+def test_data_that_looks_like_a_header_is_data(tmp_path, title, row):
+    rows = [f"word{n},{'YN'[n % 2]}\n" for n in range(40)]
+    rows[row] = "question,Y\n"
+    (tmp_path / "a.csv").write_text(f"{title}word,label\n{''.join(rows)}")
+    assert lp.read_examples(tmp_path / "a.csv", text="word").texts == [line.split(",")[0] for line in rows]
+
+
+def test_groups_in_tuples_chats_in_cells_and_doubtful_columns(tmp_path):
+    assert lp.read_examples([("a", 1, "x"), ("b", 0, "y")]).groups == ["x", "y"]
+    chat = [{"role": "user", "content": "hi"}]
+    pd.DataFrame({"messages": [json.dumps(chat)], "label": "NA", "split": "test"}).to_csv(
+        tmp_path / "a.csv", index=False
+    )
+    examples = lp.read_examples(tmp_path / "a.csv")
+    assert examples.texts == [chat]
+    assert [doubt.split(".")[0] for doubt in examples.doubts()] == [
+        "The column 'split' was not used",
+        "The label 'NA' is taken as a class",
+    ]
+
+
 def test_a_larger_sample_holds_the_smaller_one():
     assert set(lp.cities(limit=50).texts) < set(lp.cities(limit=80).texts)
     assert lp.cities(limit=50).texts != lp.cities(limit=50, seed=1).texts
@@ -128,7 +151,8 @@ def test_a_larger_sample_holds_the_smaller_one():
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.csv", "text,label\na,1\n\n,0\n", "Empty text in line 4"),
+        ("a.csv", "text,label\na,1\n\n,0\n", "Empty or missing text in line 4"),
+        ("a.csv", "text,label\na,1.1\nb,1.10\nc,2\n", "one number .* lines 2, 3"),
         ("a.csv", 'text,label\n"a\nb",1\nc,\n', "No label in line 4"),
         ("a.csv", "text,label\na,1\nb,NA\nc,0\n", "missing value in line 3"),
         ("a.csv", "text,label\na,Good\nb,good\nc,bad\n", "differ only by case"),

@@ -48,6 +48,13 @@ def test_an_adapter_folder_is_applied(llama, llama_folder, texts, tmp_path):
         assert tiny.relative_error(lp.capture(source, texts).tensor(), wanted) < 1e-4
 
 
+def test_pickled_adapters_are_not_opened(llama_folder, tmp_path):
+    base = transformers.AutoModelForCausalLM.from_pretrained(llama_folder)
+    peft.get_peft_model(base, peft.LoraConfig()).save_pretrained(tmp_path, safe_serialization=False)
+    with pytest.raises(lp.InputError, match=r"adapter_model\.safetensors"):
+        lp.load_model(tmp_path)
+
+
 def test_a_cpu_computes_in_float32_whatever_the_checkpoint_holds(tmp_path):
     tiny.module().bfloat16().save_pretrained(tiny.saved(tmp_path))
     assert lp.load_model(tmp_path, device="cpu").dtype == torch.float32

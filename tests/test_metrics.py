@@ -6,7 +6,7 @@ from scipy.special import log_softmax
 from sklearn import metrics
 
 import layerprobe as lp
-from layerprobe.analysis.metrics import Bins, Bootstrap, estimate
+from layerprobe.analysis.metrics import Bins, Bootstrap
 
 
 def looped_ece(confidence, correct, weights):
@@ -57,13 +57,25 @@ def test_auroc_survives_saturated_probabilities():
     assert scores["auroc"][0] == 1
 
 
-def test_intervals_cover_the_truth_when_rows_come_in_groups():
-    chance, groups, covered = np.random.default_rng(0), np.repeat(np.arange(80), 5), 0
-    bootstrap, logs = Bootstrap(groups, Bins(), 1000, 0), np.log(np.tile([0.9, 0.1], (400, 1)))
+@pytest.mark.parametrize("count", [3, 8, 80])
+def test_intervals_cover_the_truth_when_rows_come_in_groups(count):
+    chance, groups, covered = np.random.default_rng(0), np.repeat(np.arange(count), 20), 0
+    bootstrap, logs = Bootstrap(groups, Bins(), 1000, 0), np.log(np.tile([0.9, 0.1], (len(groups), 1)))
     for _ in range(200):
-        _, low, high = estimate("accuracy", bootstrap.score(logs, (chance.random(80) > 0.7)[groups] * 1)["accuracy"])
+        wrong = chance.random(len(groups)) > chance.uniform(0.45, 0.95, count)[groups]
+        _, low, high = bootstrap.estimate("accuracy", bootstrap.score(logs, wrong * 1)["accuracy"])
         covered += low <= 0.7 <= high
     assert 180 <= covered <= 198
+
+
+def test_joint_intervals_allow_for_many_settings_with_one_reference():
+    chance, bootstrap, alarms = np.random.default_rng(0), Bootstrap(np.arange(128), Bins(), 500, 0), 0
+    weights = bootstrap.samples(lambda weights: weights)
+    for _ in range(200):
+        reference, *settings = chance.random((41, 128)) < chance.random(128)
+        joint = bootstrap.joint_estimates((np.array(settings, float) - reference) @ weights / 128)
+        alarms += any(low > 0 or high < 0 for _, low, high in joint)
+    assert 2 <= alarms <= 20
 
 
 def test_the_floor_is_the_ece_of_a_calibrated_predictor():

@@ -8,7 +8,6 @@ import pandas as pd
 import pytest
 import tiny
 import torch
-import transformers
 
 import layerprobe as lp
 from layerprobe.analysis.multiple_choice import MultipleChoice
@@ -61,6 +60,31 @@ def test_mmlu_has_no_header(tmp_path):
     assert (found.stems, found.options, found.answers) == (STEMS, options, ANSWERS)
 
 
+def test_headerless_rows_are_never_taken_for_a_title_or_a_header(tmp_path):
+    rows = "Up?,True,False,,,A\nWhich metal?,gold,stem,tin,lead,A\n" + "Which?,w,x,y,z,B\n" * 5
+    for text in (rows, "Physics\n" + rows, "Question,Option A,Option B,Option C,Option D,Correct Answer\n" + rows):
+        (tmp_path / "q.csv").write_text(text)
+        assert lp.read_questions(tmp_path / "q.csv").answers == [0, 0, 1, 1, 1, 1, 1]
+    (tmp_path / "q.csv").write_text("question,answer,A,B,C,D\nWhich?,C,w,x,y,z\n")
+    assert lp.read_questions(tmp_path / "q.csv").answers == [2]
+    assert lp.read_questions(pd.DataFrame([["Which?", *"wxyzB"]])).answers == [1]
+
+
+def test_answers_as_text_respect_case_where_it_matters():
+    rows = [{"question": "q", "choices": ["AA", "Aa", "aa", "Neither"], "answer": a} for a in ("aa", "Aa", "neither")]
+    assert lp.read_questions(rows).answers == [2, 1, 3]
+    with pytest.raises(lp.InputError, match="'aA' names no option in row 3"):
+        lp.read_questions([*rows, rows[0] | {"answer": "aA"}])
+
+
+def test_an_option_that_another_begins_can_still_win(llama):
+    asked = lp.read_questions([{"question": "q", "choices": ["1", "13", "137", "2", "2"], "answer": "E"}])
+    task = MultipleChoice.of(llama, asked, "text", None, None)
+    found = np.exp(task.log_probabilities(np.log([[0.4, 0.35, 0.1, 0.1, 0.1, 0.4]])))
+    np.testing.assert_allclose(found, [[0.1, 0.5, 0.2, 0.2, 0]], atol=1e-6)
+    assert task.answers.tolist() == [3]
+
+
 def test_numbers_that_could_count_from_0_or_1_are_not_guessed():
     rows = [{"question": "q", "choices": list("wxyz"), "answer": answer} for answer in (1, 3)]
     with pytest.raises(lp.InputError, match=r"'from0', 'from1'.*--answer-as"):
@@ -72,9 +96,9 @@ def test_numbers_that_could_count_from_0_or_1_are_not_guessed():
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("question,A,B,answer\nq,x,y,A\nq,x,y,C\n", "'c' names no option in line 3"),
+        ("question,A,B,answer\nq,x,y,A\nq,x,y,C\n", "'C' names no option in line 3"),
         ("question,A,B,C,answer\nq,x,,z,A\n", "empty option in line 2"),
-        ("question,A,B,answer\nq,x,,A\n", "Too few or too many options in line 2"),
+        ("question,A,B,answer\nq,x,,A\n", "Too few or too many readable options in line 2"),
         ("question,A,B,answer\n,x,y,A\n", "Empty question in line 2"),
         ("question,A,C,answer\nq,x,y,A\n", "which columns .* hold the options"),
         ("text,label\nq,1\n", "holds the question"),
@@ -102,7 +126,7 @@ def test_option_scores_match_plain_hugging_face(family):
 
 
 def test_letters_take_their_leading_space_in_plain_text_and_none_after_a_chat_header(llama):
-    gpt2 = lp.load_model(llama.module, tokenizer=transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2"))
+    gpt2 = lp.load_model("distilbert/distilgpt2", lazy=True)
     assert tokenize_options(gpt2, ["Answer:"], [["A", "B"]])[0].options[0].tolist() == [317]
     (choice,) = tokenize_options(llama, [[{"role": "user", "content": "Answer:"}]], [["A", "B"]])
     assert [llama.tokenizer.decode(option) for option in choice.options] == ["A", "B"]

@@ -234,7 +234,7 @@ def test_finished_passes_survive_and_start_from_their_layer(granite, tmp_path, m
 
     def interrupted(self, width, edits, resume_at=0):
         calls.append(resume_at)
-        if len(calls) == 7:
+        if len(calls) == 8:
             raise KeyboardInterrupt
         return run(self, width, edits, resume_at)
 
@@ -243,7 +243,7 @@ def test_finished_passes_survive_and_start_from_their_layer(granite, tmp_path, m
         lp.routing(granite, QUESTIONS, store=tmp_path, **options)
     with caplog.at_level("INFO", "layerprobe"):
         assert lp.routing(granite, QUESTIONS, store=tmp_path, **options).table.equals(wanted.table)
-    assert calls == [0] * 4 + [1] * 5 + [2] * 4 + [3] * 4 + [0]
+    assert calls == [0] + [0] * 4 + [1] * 5 + [2] * 4 + [3] * 4  # the stock pass comes first
     assert "10 passes to run: expect about 0:00:" in caplog.text
     assert not lp.routing(granite, QUESTIONS, store=tmp_path, seed=1, **options).predictions.equals(wanted.predictions)
 

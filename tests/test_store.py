@@ -14,6 +14,7 @@ import tiny
 import torch
 
 import layerprobe as lp
+from layerprobe.hooks import store as storage
 from layerprobe.hooks.store import Store
 
 FIXTURES = Path(__file__).with_name("fixtures")
@@ -39,8 +40,7 @@ def assert_true_to(model, texts, store, **options):
     return stored
 
 
-def test_a_repeat_runs_nothing_and_new_rows_cost_only_themselves(llama, texts, store):
-    passes = tiny.watch_passes(llama)
+def test_a_repeat_runs_nothing_and_new_rows_cost_only_themselves(llama, texts, store, passes):
     first = lp.capture(llama, texts, store=store).tensor()
     passes.clear()
     assert torch.equal(lp.capture(llama, texts[::-1], store=store).tensor(), first.flip(1))
@@ -98,10 +98,43 @@ def test_a_folder_overwritten_in_place_with_its_dates_kept(texts, store, tmp_pat
     assert not torch.allclose(assert_true_to(folder, texts, store), first, atol=1e-3)
 
 
-def test_a_model_with_a_foreign_hook_is_refused(llama, texts, store):
-    llama.blocks[0].register_forward_hook(lambda module, args, output: 2 * output)
-    with pytest.raises(lp.InputError, match="has a hook"):
+def test_a_config_edited_after_loading(texts, store, tmp_path):
+    model = lp.load_model(tiny.saved(tmp_path / "model", "mistral"))
+    assert_true_to(model, texts, store)
+    model.module.config.sliding_window = 2
+    assert tiny.relative_error(assert_true_to(model, texts, store), tiny.expected(model, texts)) < 1e-4
+
+
+def test_autocast_does_not_reach_the_store(llama, texts, store):
+    with torch.autocast("cpu", torch.bfloat16):
         lp.capture(llama, texts, store=store)
+    assert_true_to(llama, texts, store)
+
+
+def test_a_users_own_code_is_refused(llama, texts, store, monkeypatch):
+    def assert_refused():
+        with pytest.raises(lp.InputError, match="hook or a forward of your own"):
+            lp.capture(llama, texts, store=store)
+
+    for register in (llama.blocks[0].register_forward_hook, torch.nn.modules.module.register_module_forward_hook):
+        with register(lambda module, args, output: output):
+            assert_refused()
+    monkeypatch.setattr(type(llama.blocks[0].mlp), "forward", lambda self, states: states)
+    assert_refused()
+
+
+def test_a_shard_that_cannot_be_read_just_now_is_kept(llama, texts, store, monkeypatch):
+    lp.capture(llama, texts, store=store)
+    (theirs,), keys_held = shards(store), storage._keys_held
+
+    def refusing(path, names):
+        if path == theirs:
+            raise PermissionError
+        return keys_held(path, names)
+
+    monkeypatch.setattr(storage, "_keys_held", refusing)
+    assert_true_to(llama, texts[:3], store)
+    assert theirs.exists()
 
 
 @pytest.mark.usefixtures("small_chunks")
@@ -145,8 +178,7 @@ def test_a_full_disk_or_ctrl_c_keeps_what_was_finished(llama, texts, store, monk
     assert {path: path.stat().st_mtime_ns for path in dates} == dates
 
 
-def test_disk_and_memory_are_checked_before_the_run(llama, texts, store, monkeypatch):
-    passes = tiny.watch_passes(llama)
+def test_disk_and_memory_are_checked_before_the_run(llama, texts, store, passes, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=1000))
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=1000))
     for place, message in {store: "larger disk", None: "Pass store="}.items():
@@ -156,9 +188,8 @@ def test_disk_and_memory_are_checked_before_the_run(llama, texts, store, monkeyp
 
 
 @pytest.mark.usefixtures("small_chunks")
-def test_two_processes_share_a_store(llama, store):
+def test_two_processes_share_a_store(llama, store, passes):
     texts, fork = lp.cities().texts[:200], multiprocessing.get_context("fork")
-    passes = tiny.watch_passes(llama)
     jobs = [fork.Process(target=assert_true_to, args=(llama, part, store)) for part in (texts[:150], texts[50:])]
     for job in jobs:
         job.start()

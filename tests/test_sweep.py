@@ -29,7 +29,7 @@ def scores(result, variant="probe", metric="accuracy"):
 @pytest.mark.parametrize("probe", ["logistic", "mass_mean", RidgeClassifier(), LogisticRegression()])
 def test_a_planted_layer_is_found_and_its_probe_takes_raw_activations(classes, probe):
     acts, labels = planted(classes=classes)
-    acts = acts * 7 + 3
+    acts, labels = acts * 7 + 3, labels + 1
     result = lp.sweep(acts, labels, probe=probe)
     assert (result.best_layer, result.tied_layers) == (2, [2])
     assert scores(result).value[2] > 0.85
@@ -87,6 +87,16 @@ def test_copies_stay_on_one_side():
     assert result.fits.query("variant == 'probe'").inner_nll.min() > 0.5  # and in the inner folds
     leaky = lp.sweep(acts, labels, split=["train", "train", "train", "train", "test"] * 20)
     assert "20 test rows share" in leaky.notes[0]
+
+
+def test_an_array_takes_its_texts_and_source_rows_from_the_examples():
+    table = pd.DataFrame({"text": [f"text {row // 5}" for row in range(300)], "label": np.arange(300) // 5 % 2})
+    examples = lp.read_examples(table.assign(book=np.arange(300) // 10), group="book", limit=200)
+    acts = planted(rows=200)[0]
+    found = lp.sweep(acts, examples).examples
+    assert found.text.tolist() == table.text[found.source].tolist()
+    assert found.group.tolist() == [str(row // 10) for row in found.source]
+    assert lp.sweep(acts, lp.read_examples(table[:200])).examples.groupby("text").split.nunique().max() == 1
 
 
 def test_below_chance_names_the_column_that_cures_it():
@@ -160,6 +170,8 @@ def test_labels_in_another_order_than_the_capture_are_refused(llama):
         ({"groups": [1, 2, 3, 4] * 100}, "only 4 group"),
         ({"split": ["train", "dev"] * 200}, "'dev' in rows 1, 3"),
         ({"sample_k": lp.SampleK(k=41)}, "has 40 units"),
+        ({"split": np.arange(400) < 300}, "Mark each row 'train' or 'test'"),
+        ({"probe": lp.LogisticProbe(cv=2)}, "only Cs"),
         ({"probe": "forest"}, "Unknown probe"),
         ({"activations": np.zeros((400, 3))}, r"array\[None\]"),
         ({"activations": np.where(np.arange(400)[:, None] == 5, np.inf, planted()[0])}, "layer 0 in row 5"),

@@ -32,6 +32,26 @@ def test_spans_follow_characters_wherever_a_word_splits(llama, options):
     assert tokens.spans[0][1] <= tokens.spans[1][0] < tokens.spans[2][0]
 
 
+def test_a_span_never_lands_in_the_chat_template(llama):
+    tokens = tokenize(llama, ["ant", "us"], [(0, 3), (0, 2)], chat=True)
+    assert [llama.tokenizer.decode(ids[:start]) for ids, (start, _) in zip(tokens.ids, tokens.spans, strict=True)] == [
+        "<s>[user]"
+    ] * 2
+
+
+@pytest.mark.parametrize("options", [{"template": "True? {text}"}, {"template": "{text} True?"}, {"chat": True}])
+def test_truncation_keeps_the_task(llama, options):
+    (ids,), (short,) = (tokenize(llama, ["q" * n], max_length=30, truncate=True, **options).ids for n in (99, 1))
+    assert len(ids) == 30
+    assert llama.tokenizer.decode(ids).replace("q", "") == llama.tokenizer.decode(short).replace("q", "")
+
+
+def test_ids_beyond_the_embeddings_are_explained(llama):
+    llama.tokenizer.add_tokens(["<new>"])
+    with pytest.raises(lp.InputError, match="resize its embeddings"):
+        lp.capture(llama, ["a <new>"])
+
+
 def test_a_span_is_the_mean_of_its_tokens(llama):
     ids = llama.tokenizer("The city of Zzz is").input_ids
     found = lp.capture(llama, ["The city of Zzz is"], position=[(12, 15)]).tensor()[:, 0]
@@ -55,6 +75,8 @@ def test_long_texts_are_refused_unless_truncation_is_asked_for(llama, caplog):
         (["a", " ", None], {}, "Empty or missing text in rows 1, 2"),
         (pd.Series(["a", float("nan")]), {}, "Empty or missing text in row 1"),
         ([], {}, "no texts"),
+        ([["split", "words"], [{"from": "human", "value": "hi"}], {"en": "hi"}], {}, "nor a chat in rows 0, 1, 2"),
+        (["cut \ud83d"], {}, "Half of a character"),
         ("one string", {}, "Pass a list"),
         (["a", "q" * 600], {}, "limit of 512 tokens in row 1"),
         (["q" * 2_000_001], {}, "2,000,000 characters in row 0"),

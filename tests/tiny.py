@@ -125,17 +125,3 @@ def expected(model, texts, pool=lambda states: states[:, -1]):
 def relative_error(found, wanted):
     assert found.shape == wanted.shape
     return float(((found - wanted).norm(dim=-1) / wanted.norm(dim=-1)).max())
-
-
-def watch_passes(model):
-    """A list that gets the ids of every forward pass. It is no hook, which a store would refuse."""
-    passes, embedding = [], model.module.get_input_embeddings()
-
-    class Embedding(type(embedding)):
-        def forward(self, ids):
-            passes.append(ids)
-            return super().forward(ids)
-
-    Embedding.__qualname__ = type(embedding).__qualname__
-    embedding.__class__ = Embedding
-    return passes

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
+from scipy.special import stdtrit
 
 from layerprobe.errors import InputError
 from layerprobe.probes.calibration import LogProbabilities
@@ -15,6 +16,7 @@ PerExample = Float[np.ndarray, " example"]
 Weights = Float[np.ndarray, "example resample"]  # how often a resample holds an example
 Samples = Float[np.ndarray, " resample"]  # entry 0 is the score of the sample itself
 
+_UNBOUNDED = ("nll", "entropy", "disagreement")
 _BLOCK = 2**20  # weights handled at a time, to stay in the cache
 
 
@@ -69,6 +71,27 @@ class Bootstrap:
         self._blocks = [counts[first : first + step, groups].T.copy() for first in range(0, len(counts), step)]
         self._uniform = random.random((len(groups), 200), dtype=np.float32)
         self.bins = bins
+        # Percentiles of few groups are too narrow, as a normal interval is beside Student's.
+        count = len(groups) ** 2 / np.square(np.bincount(groups)).sum()
+        self._widening = (count / (count - 1)) ** 0.5 * stdtrit(count - 1, 0.975) / 1.96 if count > 1 else np.nan
+
+    def estimate(self, metric: str, samples: Samples) -> Estimate:
+        """The sample's score with its 95% interval."""
+        value, resampled = samples[0], samples[1:][~np.isnan(samples[1:])]
+        if not len(resampled):
+            return Estimate(value, np.nan, np.nan)
+        low, middle, high = np.percentile(resampled, [2.5, 50, 97.5])
+        # Resampling adds ECE's upward bias a second time, enough to lift the interval off the estimate.
+        ends = value + self._widening * (np.array([low, high]) - (middle if metric.startswith("ece") else value))
+        top = np.inf if metric.startswith(_UNBOUNDED) else 2 if metric == "brier" else 1
+        return Estimate(value, *ends.clip(-top if "_vs_" in metric else 0, top))
+
+    def joint_estimates(self, samples: Float[np.ndarray, "setting resample"]) -> list[Estimate]:
+        """Intervals that all hold at once 95% of the time, from each resample's largest standardised error."""
+        errors = samples[:, 1:] - samples[:, 1:].mean(1, keepdims=True)
+        spreads = errors.std(1).clip(min=1e-12)
+        reach = self._widening * np.percentile((np.abs(errors) / spreads[:, None]).max(0), 95) * spreads
+        return list(map(Estimate, samples[:, 0], samples[:, 0] - reach, samples[:, 0] + reach))
 
     def samples(self, statistic: Callable[[Weights], np.ndarray]) -> np.ndarray:
         with np.errstate(invalid="ignore"):  # a resample may lack a class
@@ -136,16 +159,3 @@ def top_label(
 ) -> tuple[PerExample, Bool[np.ndarray, " example"]]:
     """Each prediction's confidence, and whether it is right."""
     return np.exp(log_probabilities.max(1)).clip(max=1), log_probabilities.argmax(1) == labels
-
-
-def estimate(metric: str, samples: Samples) -> Estimate:
-    """The sample's score with its 95% percentile interval."""
-    value, resampled = samples[0], samples[1:][~np.isnan(samples[1:])]
-    if not len(resampled):
-        return Estimate(value, np.nan, np.nan)
-    low, high = np.percentile(resampled, [2.5, 97.5])
-    if metric.startswith("ece"):
-        # Resampling adds ECE's upward bias a second time, enough to lift the interval off the estimate.
-        shift = value - np.median(resampled)
-        low, high = np.clip([low + shift, high + shift], -1 if "_vs_" in metric else 0, 1)
-    return Estimate(value, low, high)

@@ -1,6 +1,7 @@
 """Multiple choice, for every study: from questions to tokens, and from option scores to probabilities."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from string import ascii_uppercase
 from typing import Any, Self
 
@@ -18,6 +19,7 @@ from layerprobe.hooks.tokens import takes_system_message
 SCORES = ("text", "letter", "vocabulary")
 _SEVERE_BIAS = 0.25  # how much more often a letter is picked than it is right
 _LOW_MASS = 0.5
+_NOTHING = 1e-9  # the least share that an option keeps, so that its log loss is finite
 
 Scores = Float[np.ndarray, "*batch question width+1"]  # as OptionScorer gives them
 
@@ -44,20 +46,40 @@ class MultipleChoice:
         if score == "vocabulary" and split:
             raise RowError("A letter takes more than one token", split, "Score by 'letter' instead.")
         settings = {"score": score, "chat": chat, "shots": len(shots or ()), "shots_data": shots and shots.table.name}
-        return cls(choices, np.array(questions.answers), score, settings | questions.settings)
+        tokens = ([option.tolist() for option in choice.options] for choice in choices)
+        answers = [
+            own.index(own[answer]) for own, answer in zip(tokens, questions.answers, strict=True)
+        ]  # the first copy
+        return cls(choices, np.array(answers), score, settings | questions.settings)
 
     @property
     def width(self) -> int:
         return max(len(choice.options) for choice in self.choices)
 
-    def over_options(self, scores: Scores) -> Float[np.ndarray, "*batch question width"]:
-        return log_softmax(scores[..., :-1].astype(float), axis=-1)
+    @cached_property
+    def overlaps(self) -> list[tuple[int, int, list[int]]]:
+        """Each option that begins others, with those others, the longest option first.
+
+        The probability of "1" includes that of "13", which could then never win. So that share is taken
+        from it, and in the same way a copy of an option leaves all to the first.
+        """
+        found = []
+        for question, choice in enumerate(self.choices):
+            texts = [option.tobytes() for option in choice.options]
+            order = sorted(range(len(texts)), key=lambda option: -len(texts[option]))
+            for rank, option in enumerate(order):
+                if longer := [other for other in order[:rank] if texts[other].startswith(texts[option])]:
+                    found.append((question, option, longer))
+        return found
 
     def log_probabilities(self, scores: Scores) -> Float[np.ndarray, "*batch question outcome"]:
         """Over the options. Over the vocabulary, one more column holds the likeliest token if it is no option."""
-        if self.score != "vocabulary":
-            return self.over_options(scores)
         logs = scores.astype(float)
+        for question, option, longer in self.overlaps:
+            own, rest = logs[..., question, option], np.logaddexp.reduce(logs[..., question, longer], axis=-1)
+            logs[..., question, option] = own + np.log(np.maximum(-np.expm1(rest - own), _NOTHING))
+        if self.score != "vocabulary":
+            return log_softmax(logs[..., :-1], axis=-1)
         logs[..., -1] = np.where(logs[..., -1] > logs[..., :-1].max(-1), logs[..., -1], -np.inf)
         return logs
 

@@ -12,7 +12,8 @@ from layerprobe.probes.splits import INNER_FOLDS, Codes, Split, inner_folds, lin
 
 MAX_CLASSES = 200
 _MIN_GROUPS = 3  # for each class: one to test on, one to validate on, one to fit on
-_IS_TEST = {"train": False, "false": False, "0": False, "test": True, "true": True, "1": True}
+_FEW_TEST_GROUPS = 10
+_IS_TEST = {"train": False, "test": True}
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,11 @@ def make_protocol(
         tests = [partition(codes, linked, [1 - test_size, test_size], seed) == 1]
     if len(np.unique(codes[np.any(tests, axis=0)])) < 2:
         raise InputError("The test rows hold fewer than two classes. Add examples, or test on more of them.")
+    if (count := len(np.unique(linked[np.any(tests, axis=0)]))) < _FEW_TEST_GROUPS:
+        notes.append(
+            f"The test rows form only {count} group(s), so the intervals are wide and rough, or for one group "
+            "missing. Outer folds (folds=, --folds) would test every group."
+        )
     return Protocol(classes, codes, linked, [_split(test, classes, codes, linked, seed) for test in tests], notes)
 
 

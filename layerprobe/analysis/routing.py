@@ -1,8 +1,9 @@
 """The routing study: sample a layer's experts in place of taking the top k, and see what the answers do."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import product
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +16,18 @@ from layerprobe.analysis.multiple_choice import MultipleChoice
 from layerprobe.analysis.result import run_record
 from layerprobe.analysis.routing_passes import Pass, Passes
 from layerprobe.analysis.routing_result import RoutingResult
-from layerprobe.analysis.routing_tables import Cell, tables
+from layerprobe.analysis.routing_tables import Cell, Key, answers_of, frames, metrics_table
 from layerprobe.data.questions import Questions, read_questions
 from layerprobe.errors import InputError, listing
 from layerprobe.gumbel import TEMPERATURES, checked_temperatures, variant_name
 from layerprobe.hooks.model import Model, load_model
 from layerprobe.hooks.rerouting import RANDOM_K
 from layerprobe.hooks.routers import find_routers
-from layerprobe.probes.splits import linked_groups
+from layerprobe.probes.splits import Codes, inner_folds, linked_groups
 
 log = logging.getLogger(__name__)
 
+SHOTS = 5
 MIN_QUESTIONS = 10
 MAX_SCORES = 100_000_000  # passes x questions x options
 
@@ -60,18 +62,17 @@ def routing(
         mc_samples: Passes in each run, whose probabilities are averaged before scoring.
         score: ``"text"`` compares the options' texts, ``"letter"`` their letters, and ``"vocabulary"``
             lets the letters compete with every other token.
-        shots: Solved questions that are shown before each question.
+        shots: Solved questions to show before each question: all of those from :func:`read_questions`,
+            or five from a file or table.
         chat: Whether to use the chat template; by default for letters, if the model has one.
         bins: How many confidence bins ECE has.
         store: A folder that keeps each finished pass, so that an interrupted study resumes.
     """
-    questions, shots = _as_questions(questions), None if shots is None else _as_questions(shots)
+    _check_counts(repeats, mc_samples, score, seed)
+    questions, shots = _as_questions(questions), None if shots is None else _as_questions(shots, limit=SHOTS, seed=seed)
     rules = {variant_name(temperature): temperature for temperature in checked_temperatures(temperatures)}
     rules |= {"random_k": RANDOM_K} if random_k else {}
-    groups = linked_groups(
-        len(questions), [(s, *sorted(o)) for s, o in zip(questions.stems, questions.options, strict=True)]
-    )
-    _check_design(groups.max() + 1, repeats, mc_samples, score, seed)
+    groups = _groups(questions)
     bootstrap = Bootstrap(groups, Bins(bins), 1000, seed)
     model = load_model(model, lazy=True)
     asked = model.checked_layers(layers)
@@ -88,23 +89,16 @@ def routing(
         raise InputError(f"Layer {listing(dense)} of {model.name} has no experts. Choose from {listing(routers)}.")
     swept = tuple(layer for layer in asked if layer in routers)
 
-    places: dict[Any, tuple[int, ...]] = {None: swept} if together else {layer: (layer,) for layer in swept}
-    grid = list(product(rules, places))
-    plan = [Pass(places[layer], rules[rule], *draw) for rule, layer in grid for draw in np.ndindex(repeats, mc_samples)]
-    passes = Passes(model, routers, task, store, seed)
+    passes = Passes(model, routers, task, store, int(seed))
     with questions.as_in_source():
-        drawn, stock = passes.drawn(plan), passes.stock()
-    cells = [
-        Cell(rule, layer, None if rules[rule] == RANDOM_K else rules[rule], scores)
-        for (rule, layer), scores in zip(
-            grid, drawn.reshape(len(grid), repeats, mc_samples, *stock.scores.shape), strict=True
-        )
-    ]
-    table, frames = tables(cells, stock, list(routers), task, questions, groups, bootstrap, seed)
+        stock = passes.stock()
+        notes = task.notes(stock.scores)
+        for note in notes if workers.is_main() else ():  # now, while it can still save a long run
+            log.warning(note)
+        places = [(None, swept)] if together else [(layer, (layer,)) for layer in swept]
+        cells = _cells(passes, rules, places, (repeats, mc_samples))
+    answers = answers_of(cells, stock, task, inner_folds(np.zeros_like(groups), groups, seed))
 
-    notes = task.notes(stock.scores)
-    for note in notes if workers.is_main() else ():
-        log.warning(note)
     settings = model.settings() | task.settings | {
         "layers": swept,
         "together": together,
@@ -117,17 +111,38 @@ def routing(
     }  # fmt: skip
     data_hash = xxhash.xxh3_128_hexdigest(repr((passes.identities, questions.answers)).encode())
     facts = {"n_questions": len(questions), "k": routers[swept[0]].k, "embedding_norm": passes.noise_scale}
-    return RoutingResult(table, run_record("routing", settings, data_hash, notes) | facts, frames)
+    run = run_record("routing", settings, data_hash, notes) | facts
+    return RoutingResult(metrics_table(answers, stock, task, bootstrap), run, frames(answers, stock, task, questions))
 
 
-def _as_questions(source: Any) -> Questions:
-    return source if isinstance(source, Questions) else read_questions(source)
+def _cells(
+    passes: Passes, rules: dict[str, float], places: Sequence[tuple[Any, tuple[int, ...]]], draws: tuple[int, int]
+) -> list[Cell]:
+    """Each rule at each place, which is a layer's name in the table with the layers that then sample."""
+    keys: list[Key] = []
+    plan = []
+    for (rule, temperature), (layer, layers) in product(rules.items(), places):
+        keys.append((rule, layer, None if temperature == RANDOM_K else temperature))
+        plan += [Pass(layers, temperature, repeat, sample) for repeat, sample in np.ndindex(draws)]
+    drawn = passes.drawn(plan)
+    return list(zip(keys, drawn.reshape(len(keys), *draws, *drawn.shape[1:]), strict=True))
 
 
-def _check_design(distinct: int, repeats: int, mc_samples: int, score: str, seed: int) -> None:
-    if distinct < MIN_QUESTIONS:
+def _as_questions(source: Any, **sampling: Any) -> Questions:
+    return source if isinstance(source, Questions) else read_questions(source, **sampling)
+
+
+def _groups(questions: Questions) -> Codes:
+    """Copies of a question are resampled, and held out, together."""
+    wordings = [(stem, *sorted(options)) for stem, options in zip(questions.stems, questions.options, strict=True)]
+    groups = linked_groups(len(questions), wordings)
+    if (distinct := groups.max() + 1) < MIN_QUESTIONS:
         raise InputError(f"Got {distinct} distinct question(s), and intervals need {MIN_QUESTIONS}. Add more.")
-    if not all(isinstance(count, int | np.integer) and count >= 1 for count in (repeats, mc_samples, seed + 1)):
+    return groups
+
+
+def _check_counts(repeats: int, mc_samples: int, score: str, seed: int) -> None:
+    if not all(isinstance(n, Integral) for n in (repeats, mc_samples, seed)) or min(repeats, mc_samples, seed + 1) < 1:
         raise InputError(
             f"Got repeats={repeats}, mc_samples={mc_samples} and seed={seed}. "
             "Give whole numbers: the first two from 1, the seed from 0."

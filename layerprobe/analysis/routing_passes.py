@@ -37,6 +37,7 @@ class Pass(NamedTuple):
 class Stock(NamedTuple):
     """The unchanged model's scores, and its routers on the tokens of the prompts."""
 
+    layers: list[int]
     scores: Scores
     entropy: Float[np.ndarray, "question layer"]  # this and the next are sums over a prompt's tokens
     jaccard: Float[np.ndarray, "question layer gamma"]
@@ -89,9 +90,10 @@ class Passes:
 
         keys = [self._key(chunk, GAMMAS) for chunk in range(len(self.chunks))]
         row_bytes = 8 * max(map(len, self.chunks)) * len(self.routers) * (len(GAMMAS) + 1)
-        read = kept(self.model, self.store, keys, Stock._fields, row_bytes, compute)
-        scores, entropy, jaccard, load, overlap = map(read, Stock._fields)
-        return Stock(self._joined(scores), self._joined(entropy), self._joined(jaccard), load.sum(0), overlap.sum(0))
+        read = kept(self.model, self.store, keys, Stock._fields[1:], row_bytes, compute)
+        scores, entropy, jaccard, load, overlap = map(read, Stock._fields[1:])
+        scores, entropy, jaccard = map(self._joined, (scores, entropy, jaccard))
+        return Stock(list(self.routers), scores, entropy, jaccard, load.sum(0), overlap.sum(0))
 
     def _cost(self, chunk: int, first_layer: int) -> int:
         """Tokens times layers, with the head as one more, so that the time left holds as the passes shorten."""

@@ -10,7 +10,6 @@ from layerprobe.analysis import routing_figures as figures
 from layerprobe.analysis.report import ranges, with_intervals
 from layerprobe.analysis.result import Result
 from layerprobe.analysis.routing_tables import ROUTER, SCALED
-from layerprobe.analysis.style import rows_of
 from layerprobe.gumbel import REFERENCE
 
 
@@ -27,27 +26,28 @@ class RoutingResult(Result):
         return self.frame("experts")
 
     def summary(self) -> str:
-        def shown(variant: str, metric: str) -> str:
-            row = rows_of(self.table, variant, metric).iloc[0]
-            return f"{row.value:.3f}" + (f" (95% interval {row.low:.3f} to {row.high:.3f})" * (metric == "accuracy"))
-
         def moves(metric: str) -> tuple[int, int]:
-            rows = cells[cells.metric == metric]
+            rows = self.table[self.table.metric == f"{metric}_joint"]
             return int((rows.high < 0).sum()), int((rows.low > 0).sum())
 
-        cells = self.table[self.table.variant.str.startswith("sample_k")]
+        stock, scaled = (self.table[self.table.variant == name].set_index("metric") for name in (REFERENCE, SCALED))
+        accuracy = stock.loc["accuracy"]
         text = (
-            f"With top_k in every layer, accuracy is {shown(REFERENCE, 'accuracy')} on {self.run['n_questions']:,} "
-            f"questions and ECE is {shown(REFERENCE, 'ece')}; output temperature scaling gives ECE "
-            f"{shown(SCALED, 'ece')}, where perfect calibration would show {shown(SCALED, 'ece_floor')}."
+            f"With top_k in every layer, accuracy is {accuracy.value:.3f} (95% interval {accuracy.low:.3f} to "
+            f"{accuracy.high:.3f}) on {self.run['n_questions']:,} questions, and ECE is {stock.value['ece']:.3f}."
         )
-        if count := (cells.metric == "accuracy").sum():
+        if len(scaled):
+            text += (
+                f" Output temperature scaling gives ECE {scaled.value['ece']:.3f}, where perfect calibration would "
+                f"show {scaled.value['ece_floor']:.3f}."
+            )
+        if count := (self.table.metric == "accuracy_vs_top_k_joint").sum():
             where = f" in layers {ranges(self.settings['layers'])} together" * self.settings["together"]
             text += (
-                " Of {} sample_k settings{}, by paired 95% intervals, {} lower accuracy and {} raise it; {} lower ECE "
-                "and {} raise it; and {} beat output temperature scaling on ECE. Chance alone would move about 1 in 40 "
-                "each way."
-            ).format(count, where, *moves("accuracy_vs_top_k"), *moves("ece_vs_top_k"), moves("ece_vs_scaled")[0])
+                " Of {} sample_k settings{}, by paired 95% intervals that allow for their number, {} lower accuracy "
+                "and {} raise it; {} lower ECE and {} raise it."
+            ).format(count, where, *moves("accuracy_vs_top_k"), *moves("ece_vs_top_k"))
+            text += f" {moves('ece_vs_scaled')[0]} beat output temperature scaling on ECE." * (len(scaled) > 0)
         return text
 
     def plot(self, *, figure: Figure | None = None) -> Figure:
@@ -74,7 +74,10 @@ class RoutingResult(Result):
             "take the top k. The dashed line is the unchanged model, not a ceiling: an ECE below it is a gain."
         )
         yield "layers", self.plot(figure=Figure()), caption
-        caption = "Each setting minus top_k on the same questions. A bar that crosses zero shows no clear effect."
+        caption = (
+            "Each setting minus top_k on the same questions. Each bar holds on its own, so among many some miss zero "
+            "by luck, often together; the finding above allows for that."
+        )
         yield "differences", self.plot_differences(figure=Figure()), caption
         if {"experts", "overlap"} <= self.frames.keys():
             caption = (

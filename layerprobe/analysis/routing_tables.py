@@ -8,25 +8,33 @@ import pandas as pd
 from jaxtyping import Float
 from scipy.special import entr, logsumexp
 
-from layerprobe.analysis.metrics import Bootstrap, Estimate, Samples, estimate, top_label
+from layerprobe.analysis.metrics import Bootstrap, Estimate, Samples, top_label
 from layerprobe.analysis.multiple_choice import MultipleChoice
 from layerprobe.analysis.routing_passes import Stock
 from layerprobe.data.questions import Questions
 from layerprobe.gumbel import REFERENCE
 from layerprobe.hooks.rerouting import GAMMAS
 from layerprobe.probes.calibration import cross_scaled
-from layerprobe.probes.splits import Codes, inner_folds
+from layerprobe.probes.splits import Codes
 
 SCALED = "output temperature scaling"
 ROUTER = "router"
+
+Key = tuple[str, int | None, float | None]
+Cell = tuple[Key, Float[np.ndarray, "repeat sample question width+1"]]
+Resampled = dict[str, Float[np.ndarray, "repeat resample"]]  # by metric
+Row = tuple[Key, str, Estimate]
+
 _KEYS = {"variant": "str", "layer": "Int64", "temperature": "float64"}
-
-
-class Cell(NamedTuple):
-    variant: str
-    layer: int | None
-    temperature: float | None
-    scores: Float[np.ndarray, "repeat sample question width+1"]
+_STOCK: Key = REFERENCE, None, 0.0
+_SCALED: Key = SCALED, None, None
+# Not NLL against scaling: the resamples leave out the error of the fitted temperature, which NLL feels.
+_COMPARISONS = {
+    "accuracy_vs_top_k": ("accuracy", _STOCK),
+    "ece_vs_top_k": ("ece", _STOCK),
+    "nll_vs_top_k": ("nll", _STOCK),
+    "ece_vs_scaled": ("ece", _SCALED),
+}
 
 
 class Answers(NamedTuple):
@@ -36,43 +44,35 @@ class Answers(NamedTuple):
     measures: dict[str, Float[np.ndarray, "repeat question"]]
 
 
-def tables(
-    cells: Sequence[Cell],
-    stock: Stock,
-    router_layers: Sequence[int],
-    task: MultipleChoice,
-    questions: Questions,
-    groups: Codes,
-    bootstrap: Bootstrap,
-    seed: int,
-) -> tuple[pd.DataFrame, dict[str, pd.DataFrame]]:
-    folds = inner_folds(np.zeros_like(groups), groups, seed)
-    plain, calibrated = (
-        _answers(stock.scores[None, None], task),
-        cross_scaled(task.over_options(stock.scores), task.answers, folds),
-    )
-    answers = {(REFERENCE, None, 0.0): plain, (SCALED, None, None): Answers(calibrated[None], {})}
-    rivals = {
-        name: _samples(own, task, bootstrap) for name, own in zip(("top_k", "scaled"), answers.values(), strict=True)
-    }
-    answers |= {cell[:3]: _answers(cell.scores, task) for cell in cells}  # type: ignore[misc]
+def answers_of(cells: Sequence[Cell], stock: Stock, task: MultipleChoice, folds: Codes) -> dict[Key, Answers]:
+    answers = {_STOCK: _answers(stock.scores[None, None], task)}
+    if task.score != "vocabulary":  # scaling that would need every token's logit
+        answers[_SCALED] = Answers(cross_scaled(answers[_STOCK].logs[0], task.answers, folds)[None], {})
+    return answers | {key: _answers(scores, task) for key, scores in cells}
 
-    rows = [
-        (*key, metric, *score)
-        for key, own in answers.items()
-        for metric, score in _scores(key[0], _samples(own, task, bootstrap), rivals)
-    ]
-    rows += _router_rows(stock, router_layers, np.array([len(choice.prompt) for choice in task.choices]), bootstrap)
-    table = pd.DataFrame(rows, columns=[*_KEYS, "metric", "value", "low", "high"]).astype(_KEYS)
-    k, layers = stock.overlap.shape[-1] - 1, {"layer": router_layers}
-    right = [own[answer] for own, answer in zip(questions.options, questions.answers, strict=True)]
-    return table, {
+
+def metrics_table(
+    answers: dict[Key, Answers], stock: Stock, task: MultipleChoice, bootstrap: Bootstrap
+) -> pd.DataFrame:
+    samples = {key: _samples(own, task, bootstrap) for key, own in answers.items()}
+    tokens = np.array([len(choice.prompt) for choice in task.choices])
+    rows = [*_scores(samples, bootstrap), *_differences(samples, bootstrap), *_routers(stock, tokens, bootstrap)]
+    flat = [(*key, metric, *score) for key, metric, score in rows]
+    return pd.DataFrame(flat, columns=[*_KEYS, "metric", "value", "low", "high"]).astype(_KEYS)
+
+
+def frames(
+    answers: dict[Key, Answers], stock: Stock, task: MultipleChoice, questions: Questions
+) -> dict[str, pd.DataFrame]:
+    k, layers = stock.overlap.shape[-1] - 1, {"layer": stock.layers}
+    similarities = [common / (2 * k - common) for common in range(k + 1)]
+    asked = {"question": range(len(questions)), "source": questions.table.numbers, "text": questions.stems}
+    asked["answer"] = [own[answer] for own, answer in zip(questions.options, questions.answers, strict=True)]
+    return {
         "predictions": pd.concat([_predictions(key, own, task) for key, own in answers.items()], ignore_index=True),
-        "questions": pd.DataFrame({"question": range(len(right)), "text": questions.stems, "answer": right}),
-        "experts": _counts(stock.load, "tokens", layers | {"expert": range(stock.load.shape[1])}),
-        "overlap": _counts(
-            stock.overlap, "tokens", layers | {"gamma": GAMMAS, "jaccard": [m / (2 * k - m) for m in range(k + 1)]}
-        ),
+        "questions": pd.DataFrame(asked),
+        "experts": _token_counts(stock.load, layers | {"expert": range(stock.load.shape[1])}),
+        "overlap": _token_counts(stock.overlap, layers | {"gamma": GAMMAS, "jaccard": similarities}),
     }
 
 
@@ -86,9 +86,7 @@ def _answers(scores: Float[np.ndarray, "repeat sample question width+1"], task: 
     return Answers(logs, measures)
 
 
-def _samples(
-    answers: Answers, task: MultipleChoice, bootstrap: Bootstrap
-) -> dict[str, Float[np.ndarray, "repeat resample"]]:
+def _samples(answers: Answers, task: MultipleChoice, bootstrap: Bootstrap) -> Resampled:
     def of_repeat(repeat: int) -> dict[str, Samples]:
         logs, measures = answers.logs[repeat], {name: values[repeat] for name, values in answers.measures.items()}
         confidence, correct = top_label(logs, task.answers)
@@ -104,31 +102,41 @@ def _samples(
     return {metric: np.stack([samples[metric] for samples in repeats]) for metric in repeats[0]}
 
 
-def _scores(
-    variant: str, samples: dict[str, np.ndarray], rivals: dict[str, dict[str, np.ndarray]]
-) -> Iterator[tuple[str, Estimate]]:
-    for metric, values in samples.items():
-        yield metric, Estimate(*values.mean(0)) if metric == "ece_floor" else estimate(metric, values.mean(0))
-    for metric in ("accuracy", "ece", "nll"):
-        if len(runs := samples[metric][:, 0]) > 1:
-            yield f"{metric}_repeats", Estimate(runs.mean(), runs.min(), runs.max())
-        for rival in {REFERENCE: [], SCALED: ["top_k"]}.get(variant, list(rivals)):
-            if rival == "top_k" or metric != "accuracy":  # scaling changes no answer
-                name = f"{metric}_vs_{rival}"
-                yield name, estimate(name, samples[metric].mean(0) - rivals[rival][metric][0])
+def _scores(samples: dict[Key, Resampled], bootstrap: Bootstrap) -> Iterator[Row]:
+    for key, own in samples.items():
+        for metric, values in own.items():
+            mean = values.mean(0)
+            yield key, metric, Estimate(*mean) if metric == "ece_floor" else bootstrap.estimate(metric, mean)
+            if len(values) > 1 and metric in ("accuracy", "ece", "nll"):
+                yield key, f"{metric}_repeats", Estimate(mean[0], values[:, 0].min(), values[:, 0].max())
 
 
-def _router_rows(
-    stock: Stock, layers: Sequence[int], tokens: np.ndarray, bootstrap: Bootstrap
-) -> Iterator[tuple[Any, ...]]:
-    for index, layer in enumerate(layers):
-        yield ROUTER, layer, None, "entropy", *estimate("entropy", bootstrap.ratio(stock.entropy[:, index], tokens))
-        yield ROUTER, layer, None, "peak_load", stock.load[index].max() / stock.load[index].mean(), np.nan, np.nan
+def _differences(samples: dict[Key, Resampled], bootstrap: Bootstrap) -> Iterator[Row]:
+    for name, (metric, rival) in _COMPARISONS.items():
+        if rival not in samples:
+            continue
+        gaps = {key: own[metric].mean(0) - samples[rival][metric][0] for key, own in samples.items()}
+        yield from (
+            (key, name, bootstrap.estimate(name, gap)) for key, gap in gaps.items() if key not in (_STOCK, rival)
+        )
+        # The settings share their questions and their rival, so false alarms come in clumps.
+        if sampled := [key for key in gaps if key[0].startswith("sample_k")]:
+            joint = bootstrap.joint_estimates(np.stack([gaps[key] for key in sampled]))
+            yield from ((key, f"{name}_joint", score) for key, score in zip(sampled, joint, strict=True))
+
+
+def _routers(stock: Stock, tokens: np.ndarray, bootstrap: Bootstrap) -> Iterator[Row]:
+    def per_token(variant: str, layer: int, metric: str, sums: np.ndarray) -> Row:
+        return (variant, layer, None), metric, bootstrap.estimate(metric, bootstrap.ratio(sums, tokens))
+
+    for index, (layer, load) in enumerate(zip(stock.layers, stock.load, strict=True)):
+        yield per_token(ROUTER, layer, "entropy", stock.entropy[:, index])
+        yield (ROUTER, layer, None), "peak_load", Estimate(load.max() / load.mean(), np.nan, np.nan)
         for gamma, sums in zip(GAMMAS, stock.jaccard[:, index].T, strict=True):
-            yield f"noise (gamma={gamma})", layer, None, "jaccard", *estimate("jaccard", bootstrap.ratio(sums, tokens))
+            yield per_token(f"noise (gamma={gamma})", layer, "jaccard", sums)
 
 
-def _predictions(key: tuple[Any, ...], answers: Answers, task: MultipleChoice) -> pd.DataFrame:
+def _predictions(key: Key, answers: Answers, task: MultipleChoice) -> pd.DataFrame:
     repeats, count, _ = answers.logs.shape
     logs, labels = answers.logs.reshape(repeats * count, -1), np.tile(task.answers, repeats)
     confidence, correct = top_label(logs, labels)
@@ -144,5 +152,5 @@ def _predictions(key: tuple[Any, ...], answers: Answers, task: MultipleChoice) -
     return pd.DataFrame(columns | {name: values.ravel() for name, values in answers.measures.items()}).astype(_KEYS)
 
 
-def _counts(counts: np.ndarray, name: str, axes: dict[str, Any]) -> pd.DataFrame:
-    return pd.Series(counts.ravel(), pd.MultiIndex.from_product(axes.values(), names=axes), name=name).reset_index()
+def _token_counts(counts: np.ndarray, axes: dict[str, Any]) -> pd.DataFrame:
+    return pd.Series(counts.ravel(), pd.MultiIndex.from_product(axes.values(), names=axes), name="tokens").reset_index()

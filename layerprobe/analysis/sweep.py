@@ -1,7 +1,7 @@
 """The layer sweep: a probe at every layer, beside its controls, with intervals."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Sized
 from dataclasses import asdict
 from typing import Any
 
@@ -11,17 +11,18 @@ import torch
 import xxhash
 
 from layerprobe import workers
-from layerprobe.analysis.metrics import Bins, Bootstrap, estimate, top_label
+from layerprobe.analysis.metrics import Bins, Bootstrap, top_label
 from layerprobe.analysis.protocol import Protocol, make_protocol
 from layerprobe.analysis.result import run_record
 from layerprobe.analysis.sweep_result import SweepResult
 from layerprobe.analysis.variants import Condition, Variants
-from layerprobe.data.examples import Examples, as_string
+from layerprobe.data.examples import Examples
 from layerprobe.errors import InputError, listing
 from layerprobe.hooks.activations import Activations
 from layerprobe.probes.crossfit import checked_probe
 from layerprobe.probes.estimators import LinearProbe, LogisticProbe
 from layerprobe.probes.sample_k import SampleK
+from layerprobe.texts import as_string
 
 log = logging.getLogger(__name__)
 
@@ -67,16 +68,19 @@ def sweep(
         resamples: How many bootstrap resamples the intervals come from.
         device: Where the probes are fitted; by default the best one present.
     """
+    examples = labels if isinstance(labels, Examples) else None
+    if texts is None and examples is not None:
+        texts = examples.texts
     acts = activations if isinstance(activations, Activations) else Activations.of_array(activations, texts)
     estimator, binning = checked_probe(probe, seed), Bins(bins, equal_mass)
     sample_k = SampleK() if sample_k is True else sample_k or None
     _check_same_rows(acts, labels, groups, split)
-    examples = labels if isinstance(labels, Examples) else None
     if examples is not None:
         groups, split = (
             examples.groups if groups is None else groups,
             examples.split if split is None else split,
         )
+    groups = groups if groups is None or isinstance(groups, Sized) else list(groups)
     strings = None if acts.texts is None else [as_string(text) for text in acts.texts]
     protocol = make_protocol(
         labels.labels if isinstance(labels, Examples) else labels,
@@ -87,6 +91,10 @@ def sweep(
         test_size,
         seed,
     )
+    if any(isinstance(name, float) and name % 1 for name in protocol.classes) and not isinstance(
+        estimator, LinearProbe
+    ):
+        raise InputError("scikit-learn takes labels such as 0.5 for a regression. Give whole numbers or words.")
     settings = acts.settings | {
         "site": acts.site,
         "layers": list(acts.layers),
@@ -121,7 +129,9 @@ def sweep(
     probes = [outcome.conditions[0] for outcome in fitted]
     best = min(probes, key=lambda condition: condition.fits[0].loss)
     for condition in probes:
-        condition.scores["accuracy_vs_best"] = estimate("accuracy_vs_best", condition.accuracy - best.accuracy)
+        condition.scores["accuracy_vs_best"] = bootstrap.estimate(
+            "accuracy_vs_best", condition.accuracy - best.accuracy
+        )
     conditions = [c for same in zip(*(outcome.conditions for outcome in fitted), strict=True) for c in same]
     conditions += variants.across_layers(outcomes, strings)
     notes = _notes(protocol, conditions, acts, examples)
@@ -136,7 +146,7 @@ def sweep(
     }
     frames = {
         "predictions": _predictions(conditions, protocol),
-        "examples": _examples(protocol, strings),
+        "examples": _examples(protocol, strings, groups, examples),
         "fits": _fits(conditions),
     }
     arrays = {"projection": np.stack([outcome.projection for outcome in fitted]), "projected": projected}
@@ -168,7 +178,7 @@ def _check_same_rows(acts: Activations, *columns: Any) -> None:
 def _notes(
     protocol: Protocol, conditions: Sequence[Condition], acts: Activations, examples: Examples | None
 ) -> list[str]:
-    notes = list(protocol.notes)
+    notes = [*protocol.notes, *(examples.doubts() if examples is not None else ())]
     chance = 1 / len(np.unique(protocol.labels[protocol.tested]))
     if below := [c.layer for c in conditions if c.variant == "probe" and c.scores["balanced_accuracy"].high < chance]:
         columns = examples.possible_groups() if examples is not None else []
@@ -208,14 +218,16 @@ def _predictions(conditions: Sequence[Condition], protocol: Protocol) -> pd.Data
     )
 
 
-def _examples(protocol: Protocol, texts: Sequence[str] | None) -> pd.DataFrame:
+def _examples(protocol: Protocol, texts: Sequence[str] | None, groups: Any, source: Examples | None) -> pd.DataFrame:
     parts = np.full(len(protocol.labels), "train", dtype=object)
     for number, split in enumerate(protocol.splits):
         parts[split.test] = f"fold {number}" if number else "test"
-    columns = {
+    first_of_group = np.unique(protocol.groups, return_index=True)[1][protocol.groups]
+    columns: dict[str, Any] = {
         "example": np.arange(len(parts)),
+        "source": np.arange(len(parts)) if source is None else source.table.numbers,
         "label": pd.Series(protocol.classes).array.take(protocol.labels),
-        "group": protocol.groups,
+        "group": protocol.groups if groups is None else pd.Series(list(groups)).map(str).array.take(first_of_group),
         "split": list(parts),
     }
     return pd.DataFrame(columns | ({} if texts is None else {"text": texts}))

@@ -11,7 +11,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 from torch import Tensor
 
-from layerprobe.analysis.metrics import Bootstrap, Estimate, Samples, estimate, top_label
+from layerprobe.analysis.metrics import Bootstrap, Estimate, Samples, top_label
 from layerprobe.analysis.protocol import Protocol
 from layerprobe.errors import RowError
 from layerprobe.gumbel import REFERENCE
@@ -65,17 +65,17 @@ class Variants:
         for split in self.protocol.splits:
             scaling, train, test = _standardised(features, split)
             labels = self.protocol.labels[split.train]
-            fit = cross_fit(self.probe, train[None, None], test[None], labels, split.folds)
+            fit = self._fit(train[None, None], test[None], labels, split.folds)
             fits.setdefault("probe", []).append(replace(fit, estimator=_behind(scaling, fit.estimator)))
             if self.sample_k:
                 scores = unit_scores(train, labels, split.folds)
                 best_units.append(tuple(part.cpu() for part in scores.topk(self.sample_k.k)))
                 for variant, units in self.sample_k.variants(scores, [self.seed, layer]):
-                    fit = cross_fit(self.probe, *chosen_units(train, test, units), labels, split.folds)
+                    fit = self._fit(*chosen_units(train, test, units), labels, split.folds)
                     fits.setdefault(variant, []).append(replace(fit, estimator=None))
             if self.controls:
                 labels = self.protocol.shuffled(split, self.seed)[split.train]
-                fit = cross_fit(self.probe, train[None, None], test[None], labels, split.folds)
+                fit = self._fit(train[None, None], test[None], labels, split.folds)
                 fits.setdefault("shuffled", []).append(replace(fit, estimator=None))
         conditions = [self.scored(variant, layer, fitted) for variant, fitted in fits.items()]
         return LayerOutcome(conditions, best_units, _projection(features[self.projected]))  # type: ignore[arg-type]
@@ -112,10 +112,13 @@ class Variants:
         calibrated = np.concatenate([scaled(fit.test, fit.temperature) for fit in fits])
         samples = self.bootstrap.score(raw, labels, ranked=True)
         samples["ece_scaled"] = self.bootstrap.score(calibrated, labels)["ece"]
-        scores = {metric: estimate(metric, samples[metric]) for metric in METRICS}
+        scores = {metric: self.bootstrap.estimate(metric, samples[metric]) for metric in METRICS}
         scores["ece_floor"] = self.bootstrap.ece_floor(top_label(raw, labels)[0])
         confidence = top_label(calibrated, labels)[0]
         return Condition(variant, layer, fits, labels, raw, confidence, scores, samples["accuracy"])
+
+    def _fit(self, train: Tensor, test: Tensor, labels: Codes, folds: Codes) -> Fit:
+        return cross_fit(self.probe, train, test, labels, folds, self.protocol.classes)
 
     def _top_k_of_all(self, outcomes: dict[int, LayerOutcome], index: int) -> Fit:
         assert self.sample_k
@@ -131,7 +134,7 @@ class Variants:
         _, train, test = _standardised(pool.flatten(1), split)
         columns = torch.arange(units.numel()).view(1, *units.shape)
         labels = self.protocol.labels[split.train]
-        return cross_fit(self.probe, *chosen_units(train, test, columns), labels, split.folds)
+        return self._fit(*chosen_units(train, test, columns), labels, split.folds)
 
 
 def _standardised(features: Tensor, split: Split) -> tuple[Scaling, Tensor, Tensor]:

@@ -1,6 +1,7 @@
 """Labelled texts from a table: finding the columns, and reading the labels as people write them."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -10,8 +11,9 @@ from unicodedata import normalize
 
 import numpy as np
 
-from layerprobe.data.tables import Table, as_typed, is_empty, plain_name, read_table
+from layerprobe.data.tables import Table, as_typed, is_empty, parsed, plain_name, read_table
 from layerprobe.errors import InputError, RowError, listing, renumbered
+from layerprobe.texts import check_texts
 
 TEXT_NAMES = ("text", "sentence", "statement", "prompt", "question", "messages", "content", "review", "input")
 LABEL_NAMES = ("label", "labels", "target", "class", "category", "sentiment", "y")
@@ -41,12 +43,28 @@ class Examples:
         """Within this block, errors name rows as the source does, such as by the lines of a file."""
         return renumbered(self.table.numbers, self.table.unit)
 
+    def doubts(self) -> list[str]:
+        """What the table suggests that the user may have overlooked."""
+        doubts = [
+            f"The column {role!r} was not used. If it should be, pass {role}={role!r} (--{role} {role})."
+            for role in ("group", "split")
+            if role in self._unused() and not self.settings[f"{role}_column"]
+        ]
+        if odd := {"NA", "N/A", "NaN", "nan", "null", "NULL"}.intersection(self.labels):
+            doubts.append(
+                f"The label {listing(odd)} is taken as a class. If it marks missing values, remove those rows."
+            )
+        return doubts
+
     def possible_groups(self) -> list[str]:
         """The other columns whose values each tie a few rows together, the finest first."""
-        used = {self.settings[f"{role}_column"] for role in ("text", "label", "group", "split")}
-        counts = {name: len(set(map(str, cells))) for name, cells in self.table.columns.items() if name not in used}
+        counts = {name: len(set(map(str, self.table.columns[name]))) for name in self._unused()}
         fitting = [name for name, count in counts.items() if 10 <= count <= 0.9 * len(self)]
         return sorted(fitting, key=lambda name: -counts[name])
+
+    def _unused(self) -> list[str]:
+        used = {self.settings[f"{role}_column"] for role in ("text", "label", "group", "split")}
+        return [name for name in self.table.columns if name not in used]
 
 
 def read_examples(
@@ -69,6 +87,13 @@ def read_examples(
     """
     expected = [*filter(None, (text, label, group, split)), *TEXT_NAMES, *LABEL_NAMES]
     table = read_table(source, expected, sheet=sheet, encoding=encoding)
+    if (
+        group is None
+        and "group" in table.columns
+        and isinstance(source, list | tuple)
+        and isinstance(source[0], list | tuple)
+    ):
+        group = "group"  # rows of (text, label, group)
     taken = {plain_name(name) for name in (text, label, group, split)}
     text = text or _only(table, "text", TEXT_NAMES, _holds_texts, taken)
     if labelled and label is None:
@@ -83,20 +108,16 @@ def read_examples(
 
     table = table.sample(limit, seed)
     with renumbered(table.numbers, table.unit):
-        texts = [cell if isinstance(cell, str | list) else as_typed(cell) for cell in table.column(text)]
-        _check_filled(texts, "Empty text")
+        cells = map(parsed, table.column(text)) if plain_name(text) == "messages" else table.column(text)
+        texts = [cell if isinstance(cell, str | list | dict) else as_typed(cell) for cell in cells]
+        check_texts(texts)
         labels = _labels(table.column(label)) if label is not None else []
         groups = [plain_name(as_typed(cell)) for cell in table.column(group)] if group else None
         _check_filled(groups or [], "No group")
     roles = {"text": text, "label": label, "group": group, "split": split}
     settings: dict[str, Any] = {f"{role}_column": name and plain_name(name) for role, name in roles.items()}
-    settings |= {"data": table.name, "limit": limit}
+    settings |= {"data": table.name, "limit": limit, "sample_seed": limit and seed}
     return Examples(texts, labels, groups, table.column(split) if split else None, table, settings)
-
-
-def as_string(text: Any) -> str:
-    """A text, or a chat written out, for showing and comparing."""
-    return text if isinstance(text, str) else "\n".join(f"{turn['role']}: {turn['content']}" for turn in text)
 
 
 def _only(table: Table, role: str, names: Sequence[str], fits: Callable[[list[Any]], bool], taken: set[str]) -> str:
@@ -141,6 +162,12 @@ def _labels(cells: list[Any]) -> list[Any]:
         values |= {word: kind(number) for word, number in numbers.items()}
     rest = distinct - values.keys()
     if not rest:
+        fractions = Counter(number for number in numbers.values() if number != int(number))
+        if twins := sorted(word for word, number in numbers.items() if fractions[number] > 1):
+            remedy = "Spell each class one way, or rename them if they are different classes."
+            raise RowError(
+                f"Labels that are one number ({listing(twins)})", np.flatnonzero(np.isin(words, twins)), remedy
+            )
         return [values[word] for word in words]
     if values and all(word.lower() in _NO_VALUE for word in rest):
         remedy = "Fill them in or remove those rows; if it is a class, give it another name."

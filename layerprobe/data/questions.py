@@ -1,29 +1,40 @@
 """Multiple-choice questions from a table, in the layouts that they are published in."""
 
-import json
 import re
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from itertools import zip_longest
 from string import ascii_lowercase
 from typing import Any
 
-from layerprobe.data.tables import Table, as_typed, is_empty, plain_name, read_table
+from layerprobe.data.tables import Table, as_typed, is_empty, parsed, plain_name, read_table
 from layerprobe.errors import InputError, RowError, listing, renumbered
 
 MAX_OPTIONS = 1000
 _QUESTION_NAMES = ("question", "question_stem", "stem", "prompt", "query")
-_ANSWER_NAMES = ("answerkey", "answer_key", "answer key", "answer", "label", "correct", "gold", "target")
+_ANSWER_NAMES = (
+    "answerkey",
+    "answer_key",
+    "answer key",
+    "answer",
+    "correct answer",
+    "correct_answer",
+    "label",
+    "correct",
+    "gold",
+    "target",
+)
 _LIST_NAMES = ("choices", "options", "endings")
 _OPTION_COLUMN = re.compile(r"(?:(?:option|choice|answer|ending|opt|op)[ _-]?(?:([a-z])|(\d+))|([a-z]))")
 _MMLU = ("question", "a", "b", "c", "d", "answer")
 
-Options = list[tuple[str | None, str]]  # each option's own label, if it has one, and its text
+Options = list[tuple[str, str]]  # each option's own label, if it has one, and its text
 # The ways to write an answer: each gives what the answer cell would hold for every option.
 _SPELLINGS: dict[str, Callable[[Options], list[Any]]] = {
     "label": lambda options: [label for label, _ in options],
     "letter": lambda options: list(ascii_lowercase[: len(options)]),
-    "text": lambda options: [plain_name(text) for _, text in options],
+    "text": lambda options: [text for _, text in options],
     "from0": lambda options: [str(index) for index in range(len(options))],
     "from1": lambda options: [str(index + 1) for index in range(len(options))],
 }
@@ -84,15 +95,15 @@ def read_questions(
         listed = [_options(cell) for cell in _option_cells(table, cells, options, (question, answer))]
         if rows := [row for row, own in enumerate(listed) if not 2 <= len(own) <= MAX_OPTIONS]:
             remedy = f"Give each question 2 to {MAX_OPTIONS:,}: a column for each, or one column of JSON lists."
-            raise RowError("Too few or too many options", rows, remedy)
+            raise RowError("Too few or too many readable options", rows, remedy)
         if rows := [row for row, own in enumerate(listed) if not all(text for _, text in own)]:
             raise RowError("An empty option", rows, "Fill them in; only the last options may be left out.")
         # From all rows, so that a sample cannot change how the answers are read.
-        answers = _answers([plain_name(as_typed(cell)) for cell in table.column(answer)], listed, answer_as)
+        answers = _answers([as_typed(cell).strip() for cell in table.column(answer)], listed, answer_as)
     columns = {"stem": stems, "options": [[text for _, text in own] for own in listed], "answer": answers}
     sample = Table(table.name, columns, table.numbers, table.unit).sample(limit, seed)  # type: ignore[arg-type]
     stems, texts, answers = sample.columns.values()
-    return Questions(stems, texts, answers, sample, {"data": table.name, "limit": limit})
+    return Questions(stems, texts, answers, sample, {"data": table.name, "limit": limit, "sample_seed": limit and seed})
 
 
 def _named(table: Table, role: str, names: tuple[str, ...]) -> str:
@@ -108,9 +119,9 @@ def _named(table: Table, role: str, names: tuple[str, ...]) -> str:
 def _option_cells(
     table: Table, questions: list[Any], names: str | list[str] | None, taken: tuple[str, str]
 ) -> list[Any]:
-    if names is None and isinstance(questions[0], Mapping):
+    if not names and isinstance(questions[0], Mapping):
         return [cell.get("choices") if isinstance(cell, Mapping) else None for cell in questions]
-    if names is None:
+    if not names:
         free = table.columns.keys() - set(map(plain_name, taken))
         names = [name for name in _LIST_NAMES if name in free][:1] or _option_columns(table, free)
     columns = [table.column(name) for name in ([names] if isinstance(names, str) else names)]
@@ -131,24 +142,23 @@ def _option_columns(table: Table, free: set[str]) -> list[str]:
 
 
 def _options(cell: Any) -> Options:
-    if isinstance(cell, str):
-        with suppress(ValueError):
-            cell = json.loads(cell)
+    cell = parsed(cell)
     if isinstance(cell, Mapping):  # Hugging Face's parallel lists, or texts by their labels
-        is_parallel = isinstance(cell.get("text"), list) and len(cell.get("label") or ()) == len(cell["text"])
-        pairs = list(zip(cell["label"], cell["text"], strict=True) if is_parallel else cell.items())
+        is_parallel = all(isinstance(cell.get(key), list) for key in ("label", "text"))
+        pairs = list(zip_longest(cell["label"], cell["text"]) if is_parallel else cell.items())
     else:
         items = cell if isinstance(cell, list | tuple) else []
         pairs = [(item.get("label"), item.get("text")) if isinstance(item, Mapping) else (None, item) for item in items]
+    if any(isinstance(text, list | tuple | Mapping) for _, text in pairs):
+        return []
     while pairs and is_empty(pairs[-1][1]):
         pairs.pop()
-    return [(None if label is None else plain_name(label), as_typed(text).strip()) for label, text in pairs]
+    return [(as_typed(label), as_typed(text).strip()) for label, text in pairs]
 
 
 def _answers(cells: list[str], listed: list[Options], answer_as: str | None) -> list[int]:
     def read(spelling: str) -> list[int]:
-        spelt = map(_SPELLINGS[spelling], listed)
-        return [own.index(cell) if cell in own else -1 for cell, own in zip(cells, spelt, strict=True)]
+        return list(map(_index, cells, map(_SPELLINGS[spelling], listed)))
 
     readings = {spelling: read(spelling) for spelling in ([answer_as] if answer_as else _SPELLINGS)}
     closest = min(readings, key=lambda spelling: readings[spelling].count(-1))
@@ -162,3 +172,13 @@ def _answers(cells: list[str], listed: list[Options], answer_as: str | None) -> 
             "from 0 or from 1. Say which, with answer_as= (--answer-as)."
         )
     return readings[closest]
+
+
+def _index(answer: str, spellings: list[Any]) -> int:
+    """The option that is spelt just so, or else the only one that differs by case or spacing; otherwise -1."""
+    if answer in spellings:
+        return spellings.index(answer)
+    alike = [
+        index for index, spelling in enumerate(spellings) if spelling and plain_name(spelling) == plain_name(answer)
+    ]
+    return alike[0] if len(alike) == 1 else -1

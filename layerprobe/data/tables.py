@@ -1,10 +1,11 @@
 """From a file, a DataFrame, a list or a data set to named columns."""
 
+import codecs
 import json
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -58,12 +59,18 @@ def read_table(
 ) -> Table:
     """``expected`` column names help to tell the header from a title above it.
 
-    ``headerless`` names the columns of a grid of just that width in which none of them is found.
+    ``headerless`` names the columns of a table of just that width whose first row ends in a single letter.
     """
+    if headerless and isinstance(source, pd.DataFrame) and list(source.columns) == list(range(len(headerless))):
+        source = source.set_axis(headerless, axis=1)
     if not isinstance(source, str | Path):
         return _from_object("The table", source)
     path = Path(source).expanduser()
     suffix = path.suffix.lower()
+    try:
+        codecs.lookup(encoding := encoding or "utf-8")
+    except LookupError:
+        raise InputError(f"Unknown encoding {encoding!r}. Give one such as cp1252 or utf-16.") from None
     with _explained(path):
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"{path} is over the limit of {MAX_BYTES // 10**9} GB. Split it, or drop columns.")
@@ -76,7 +83,7 @@ def read_table(
             return _from_records(path.name, list(enumerate(pyarrow.parquet.read_table(path).to_pylist())))
         if suffix == ".xlsx":
             return _from_grid(path.name, _worksheet(path, sheet, expected), "row", expected, headerless)
-        text = path.read_text(encoding or "utf-8").removeprefix("\ufeff")
+        text = path.read_text(encoding).removeprefix("\ufeff")
         if suffix in _JSON:
             return _from_json(path.name, text)
         return _from_grid(path.name, parse_delimited(text, _SEPARATORS[suffix]), "line", expected, headerless)
@@ -88,6 +95,14 @@ def plain_name(name: Any) -> str:
 
 def is_empty(cell: Any) -> bool:
     return not cell.strip() if isinstance(cell, str) else pd.api.types.is_scalar(cell) and pd.isna(cell)
+
+
+def parsed(cell: Any) -> Any:
+    """The list or mapping that a cell holds as JSON, as a CSV must; otherwise the cell."""
+    if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
+        with suppress(ValueError):
+            return json.loads(cell)
+    return cell
 
 
 def as_typed(cell: Any) -> str:
@@ -141,22 +156,28 @@ def _worksheet(path: Path, sheet: str | None, expected: Collection[str]) -> Grid
 
 
 def _hits(grid: Grid, expected: Collection[str]) -> list[int]:
-    """How many of the expected column names each of the first rows holds."""
+    """How many expected column names each of the first rows holds. A cell that recurs in its column is data."""
     known = set(map(plain_name, expected))
-    return [len(known.intersection(map(plain_name, cells))) for _, cells in grid[:_TITLE_ROWS]]
+    counts = Counter((column, plain_name(cell)) for _, cells in grid[:200] for column, cell in enumerate(cells))
+    return [
+        sum(name in known and counts[column, name] == 1 for column, name in enumerate(map(plain_name, cells)))
+        for _, cells in grid[:_TITLE_ROWS]
+    ]
 
 
 def _from_grid(name: str, grid: Grid, unit: str, expected: Collection[str], headerless: Sequence[str] | None) -> Table:
     _check_rows(name, len(grid))
     width = Counter(filled(cells) for _, cells in grid[-200:]).most_common(1)[0][0]
-    hits = _hits(grid, expected)
-    # A title fills fewer cells than a row of data; a header may lack one, above an index.
-    start = next(row for row, (_, cells) in enumerate(grid) if filled(cells) >= min(width, max(2, width - 1)))
-    if max(hits) >= min(2, width):
-        start = next(row for row, count in enumerate(hits) if count >= min(2, width))
-    elif headerless and len(headerless) == width:
-        start = next(row for row, (_, cells) in enumerate(grid) if filled(cells) >= width - 1)
-        grid.insert(start, (0, list(headerless)))
+    # A title mostly fills fewer cells than a row of data; a header may lack one, above an index.
+    wide = [row for row, (_, cells) in enumerate(grid[:200]) if filled(cells) >= min(width, max(2, width - 1))] or [0]
+    hits = dict(enumerate(_hits(grid, expected)))
+    # One known name is enough to pass over a title with a separator in it, but not over rows of data.
+    start = max((row for row in wide if row in wide[:2] or hits.get(row, 0) > 1), key=lambda row: hits.get(row, 0))
+    if headerless:
+        whole = (row for row, (_, cells) in enumerate(grid) if filled(cells[len(headerless) - 1 :]))
+        first = next(whole, None)
+        if first is not None and _lacks_header(grid[first][1], len(headerless), expected):
+            grid.insert(start := first, (0, list(headerless)))
     header, rows = grid[start][1], grid[start + 1 :]
     last = max(column for column, title in enumerate(header) if not is_empty(title))
     if long := [number for number, cells in rows if filled(cells[last + 1 :])]:
@@ -164,6 +185,13 @@ def _from_grid(name: str, grid: Grid, unit: str, expected: Collection[str], head
         raise RowError(f"More cells than the header ({listing(header[: last + 1])}) has", long, remedy, unit)
     _check_distinct(name, header)
     return _from_records(name, [(number, dict(zip(header, cells, strict=False))) for number, cells in rows], unit)
+
+
+def _lacks_header(first: list[Any], width: int, expected: Collection[str]) -> bool:
+    """A header may end in one letter too, if that names an option, but then it has expected names and more letters."""
+    cells = list(map(plain_name, first))
+    is_header = len(set(map(plain_name, expected)).intersection(cells)) > 1 and len(cells[width - 2]) == 1
+    return len(cells[width - 1]) == 1 and not filled(first[width:]) and not is_header
 
 
 def _from_json(name: str, text: str) -> Table:

@@ -29,7 +29,7 @@ class Activations:
     def of_array(cls, array: Any, texts: Iterable[str] | None = None) -> Self:
         """Activations from elsewhere, as ``[layer, example, unit]``. A memory map is read layer by layer."""
         array = array if hasattr(array, "shape") else np.asarray(array)
-        texts = None if texts is None else [str(text) for text in texts]
+        texts = None if texts is None else [text if isinstance(text, list) else str(text) for text in texts]
         if len(array.shape) < 3 or 0 in array.shape or (texts is not None and len(texts) != array.shape[1]):
             raise InputError(
                 f"Got activations of shape {tuple(array.shape)}. Pass [layer, example, unit], with one "

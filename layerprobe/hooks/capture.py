@@ -19,7 +19,8 @@ from layerprobe.hooks.model import Model, load_model
 from layerprobe.hooks.packing import shared_length, tree_order
 from layerprobe.hooks.runner import Read, Runner
 from layerprobe.hooks.sites import checked_sites, find_taps
-from layerprobe.hooks.tokens import Position, Text, Tokens, tokenize
+from layerprobe.hooks.tokens import Position, Tokens, tokenize
+from layerprobe.texts import Text
 
 log = logging.getLogger(__name__)
 

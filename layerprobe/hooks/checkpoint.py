@@ -20,6 +20,7 @@ class Checkpoint:
         self.adapter = Path(name) if (Path(name) / "adapter_config.json").is_file() else None
         with self._explained():
             if self.adapter:
+                (self.adapter / "adapter_model.safetensors").stat()  # without it, peft would open a pickle
                 settings = json.loads((self.adapter / "adapter_config.json").read_bytes())
                 self.base = settings["base_model_name_or_path"]
             self.folder = Path(transformers.utils.cached_file(self.base, "config.json", revision=revision)).parent

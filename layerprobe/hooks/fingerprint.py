@@ -1,6 +1,8 @@
 """A digest of everything about a model that changes its activations."""
 
 import json
+import site
+import sys
 from typing import Any
 
 import torch
@@ -43,7 +45,7 @@ def fingerprint(model: Model) -> str:
     blocks = next(name for name, part in model.module.named_modules() if part is model.blocks)
     digest.update(_encoded([config, blocks, model.config._attn_implementation, transformers.__version__]))
     for name, part in model.module.named_modules():
-        _refuse_hooks(name, part)
+        _refuse_own_code(name, part)
         switches = {
             key: value
             for key, value in vars(part).items()
@@ -51,21 +53,41 @@ def fingerprint(model: Model) -> str:
         }
         digest.update(_encoded([name, type(part).__qualname__, switches]))
         with align_module_device(part):  # fetches offloaded weights
-            for key, tensor in [*part.named_parameters(recurse=False), *part.named_buffers(recurse=False)]:
+            loose = [(key, value) for key, value in vars(part).items() if isinstance(value, torch.Tensor)]
+            for key, tensor in [*part.named_parameters(recurse=False), *part.named_buffers(recurse=False), *loose]:
                 digest.update(_encoded([key, str(tensor.dtype), tensor.shape]))
                 digest.update(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 
-def _refuse_hooks(name: str, part: nn.Module) -> None:
-    code = [*part._forward_hooks.values(), *part._forward_pre_hooks.values()]
-    code += [vars(part)["forward"]] if "forward" in vars(part) else []
-    owners = (getattr(function, "func", function) for function in code)
-    if not all((getattr(owner, "__module__", None) or "").startswith(_LIBRARIES) for owner in owners):
+def _refuse_own_code(name: str, part: nn.Module) -> None:
+    """A user's code may read anything, such as a steering strength in a global variable."""
+    everywhere = torch.nn.modules.module
+    hooks = (
+        part._forward_hooks,
+        part._forward_pre_hooks,
+        everywhere._global_forward_hooks,
+        everywhere._global_forward_pre_hooks,
+    )
+    added = [function for table in hooks for function in table.values()] + list(
+        filter(None, [vars(part).get("forward")])
+    )
+    own = [function for function in added if not _home(function).startswith(_LIBRARIES)]
+    if own or not _is_installed(_home(type(part).forward)):
         raise InputError(
-            f"The module {name or 'model'!r} has a hook or a replaced forward, and a store cannot tell "
+            f"The module {name or 'model'!r} has a hook or a forward of your own, and a store cannot tell "
             "what that does to the values. Remove it, or run without a store."
         )
+
+
+def _home(function: Any) -> str:
+    return getattr(getattr(function, "func", function), "__module__", None) or ""
+
+
+def _is_installed(module: str) -> bool:
+    """Quantisation libraries, for one, bring layers of their own."""
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    return module.startswith((*_LIBRARIES, "torch.", "peft.")) or file.startswith(tuple(site.getsitepackages()))
 
 
 def _is_plain(value: Any) -> bool:

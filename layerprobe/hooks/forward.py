@@ -87,6 +87,7 @@ def inference(model: Model) -> Iterator[None]:
                 stack.callback(setattr, part, "training", True)
                 part.training = False
         stack.enter_context(torch.no_grad())
+        stack.enter_context(torch.autocast(model.device.type, enabled=False))  # results say which dtype they are in
         if model.device.type == "cpu":
             if onednn_is_faster():  # asked here, since within FastLinear both kernels would time alike
                 stack.enter_context(FastLinear())

@@ -39,7 +39,7 @@ class Model:
         if tokenizer is None or len(tokenizer) <= len(tokenizer.all_special_ids):
             raise InputError(f"Found no tokenizer for {name}. Save one beside it, or pass tokenizer=.")
         self.name, self.tokenizer, self.checkpoint = name, tokenizer, checkpoint
-        self.config = config.get_text_config()
+        self._config = config
         self.n_layers: int = self.config.num_hidden_layers
         self._load, self._dtype, self._block_path = load, dtype, blocks
         # About where matrix products reach their full rate. Halved when a GPU runs out of memory.
@@ -48,6 +48,11 @@ class Model:
     @cached_property
     def module(self) -> Any:
         return self._load()
+
+    @property
+    def config(self) -> Any:
+        """The module's own once it is loaded, since a user may edit that."""
+        return (self.module.config if self.loaded else self._config).get_text_config()
 
     @property
     def has_experts(self) -> bool:
@@ -131,12 +136,10 @@ def load_model(
     A module is used where and as it is. ``blocks`` is the path of the block list, should it not be
     found. With ``lazy``, the weights are read when first needed, which a stored run never does.
     """
-    if isinstance(source, Model):
-        return source
-    if isinstance(source, nn.Module):
+    if isinstance(source, Model | nn.Module):
         if any(option is not None for option in (device, device_map, dtype, revision)):
-            raise InputError("A module is used as it is. Move or cast it yourself, with module.to(...).")
-        return _from_module(source, tokenizer, blocks)
+            raise InputError("A loaded model is used as it is. Move or cast its module yourself, with .to(...).")
+        return source if isinstance(source, Model) else _from_module(source, tokenizer, blocks)
 
     target = checked_device(device)
     if dtype is not None and DTYPES.get(str(dtype).removeprefix("torch.")) is None:

@@ -14,7 +14,8 @@ from layerprobe.hooks.model import Model
 from layerprobe.hooks.packing import shared_length
 from layerprobe.hooks.runner import Edit, Read, Runner
 from layerprobe.hooks.sites import find_taps
-from layerprobe.hooks.tokens import Ids, Text, check_texts, encoded, render_chat
+from layerprobe.hooks.tokens import Ids, encoded, render_chat
+from layerprobe.texts import Text, check_texts
 
 
 @dataclass(frozen=True)

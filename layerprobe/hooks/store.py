@@ -19,7 +19,7 @@ from jaxtyping import Float
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from layerprobe.errors import InputError
+from layerprobe.errors import InputError, first_line
 from layerprobe.files import PARTIAL, write_atomically
 
 log = logging.getLogger(__name__)
@@ -106,6 +106,9 @@ class Shelf:
                     if (path, name) not in self._sound:
                         _read(path, name)
                         self._sound.add((path, name))
+            except OSError as error:  # it may be sound, and another user's
+                log.warning("Skipping the shard %s: %s.", path, first_line(error))
+                continue
             except _DAMAGE:
                 log.warning("The shard %s is damaged, so its rows will be computed again.", path)
                 with suppress(OSError):

@@ -1,6 +1,6 @@
 """From texts to token ids, and from a position to the tokens that it means."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from numbers import Integral
@@ -11,16 +11,15 @@ from jaxtyping import Int
 
 from layerprobe.errors import InputError, RowError, first_line
 from layerprobe.hooks.model import Model
+from layerprobe.texts import Messages, Text, check_texts, content
 
-Messages = Sequence[Mapping[str, str]]
-Text = str | Messages
 Position = str | int | Sequence[tuple[int, int]]
 Ids = Int[np.ndarray, " token"]
 
-MAX_CHARACTERS = 2_000_000
 # Some chat templates print today's date, which would change every number from one day to the next.
 CHAT_DATE = datetime(2025, 1, 1)
 _INDICES = {"first": 0, "last": -1}
+_MARK = "\ue000"  # from the private use area, so in no template
 _BLOCK = 1024  # texts tokenised at a time: the tokenizer's records are far larger than the ids
 
 
@@ -48,18 +47,23 @@ def tokenize(
     before, after = _split_template(template)
     chat = chat or any(not isinstance(text, str) for text in texts)
     limit = min((length for length in (max_length, model.max_length) if length is not None), default=None)
-    prompts = [_prompt(model.tokenizer, text, before, after, chat) for text in texts]
+    prompts = [_prompt(model.tokenizer, text, before + content(text) + after, chat) for text in texts]
+    by_character = isinstance(places[0], tuple) or (truncate and bool(chat or before or after))
 
     tokens, unplaced, too_long = Tokens([], [], []), [], []
-    for row, (ids, offsets, added) in enumerate(encoded(model, prompts, chat, isinstance(places[0], tuple))):
+    for row, (ids, offsets, fixed) in enumerate(encoded(model, prompts, chat, by_character)):
         place = places[row]
-        if isinstance(place, tuple):
-            place = _within_prompt(place, prompts[row], _content(texts[row]), before, after)
+        if by_character:
+            first, last = _within_prompt(model.tokenizer, texts[row], prompts[row], before, after, chat)
+            fixed = [max(a, first) >= min(b, last) for a, b in offsets]
+            if isinstance(place, tuple):
+                inside = 0 <= place[0] < place[1] <= last - first
+                place = (first + place[0], first + place[1]) if inside else (0, 0)
         start, stop = _span(place, len(ids), offsets)
         if not 0 <= start < stop <= len(ids):
             unplaced.append(row)
         elif limit is not None and len(ids) > limit:
-            kept = _kept(added, (0, 0) if place == "mean" else (start, stop), limit)
+            kept = _kept(fixed, (0, 0) if place == "mean" else (start, stop), limit)
             survivors = np.flatnonzero((start <= kept) & (kept < stop))
             if truncate and len(kept) == limit and (place == "mean" or len(survivors) == stop - start):
                 ids, start, stop = ids[kept], int(survivors[0]), int(survivors[-1]) + 1
@@ -72,7 +76,7 @@ def tokenize(
         raise RowError("The position matches no token", unplaced, "Give an index or span inside each text.")
     if too_long:
         remedy = "Shorten them, or pass truncate=True (--truncate) to keep the tokens around the probed one."
-        remedy = "The probed tokens alone pass it: raise max_length." if truncate else remedy
+        remedy = "The template and the probed tokens alone pass it: raise max_length." if truncate else remedy
         raise RowError(f"Text longer than the limit of {limit} tokens", too_long, remedy)
     return tokens
 
@@ -103,23 +107,6 @@ def takes_system_message(tokenizer: Any) -> bool:
         return False
 
 
-def _content(text: Any) -> Any:
-    """The string that a template and character spans refer to: for a chat, its last message."""
-    if isinstance(text, Sequence) and text and all(isinstance(m, Mapping) and "role" in m for m in text):
-        return text[-1].get("content")
-    return text
-
-
-def check_texts(texts: Sequence[Text]) -> None:
-    if not len(texts):
-        raise InputError("Got no texts. Pass a list with at least one.")
-    contents = [_content(text) for text in texts]
-    if rows := [row for row, text in enumerate(contents) if not (isinstance(text, str) and text.strip())]:
-        raise RowError("Empty or missing text", rows, "Give each a string or chat messages, or remove them.")
-    if rows := [row for row, text in enumerate(contents) if len(text) > MAX_CHARACTERS]:
-        raise RowError(f"More than {MAX_CHARACTERS:,} characters", rows, "Split or shorten them.")
-
-
 def _places(position: Position, count: int) -> list[Any]:
     """For each text "mean", a token index, or a character span."""
     if isinstance(position, Integral) or (isinstance(position, str) and position in (*_INDICES, "mean")):
@@ -140,19 +127,18 @@ def _split_template(template: str | None) -> list[str]:
     return parts
 
 
-def _prompt(tokenizer: Any, text: Text, before: str, after: str, chat: bool) -> str:
-    content = before + _content(text) + after
+def _prompt(tokenizer: Any, text: Text, message: str, chat: bool) -> str:
     if not chat:
-        return content
+        return message
     *earlier, last = [{"role": "user"}] if isinstance(text, str) else text
-    return render_chat(tokenizer, [*earlier, {**last, "content": content}])
+    return render_chat(tokenizer, [*earlier, {**last, "content": message}])
 
 
 def encoded(model: Model, prompts: list[str], chat: bool, by_character: bool = False) -> Iterator[tuple[Ids, Any, Any]]:
     """Each prompt's ids, their character offsets if asked for, and which of them the tokenizer added."""
-    tokenizer = model.tokenizer
+    tokenizer, embeddings = model.tokenizer, model.config.vocab_size
     if by_character and not tokenizer.is_fast:
-        raise InputError("Character spans need a fast tokenizer. Give token indices, or load a fast one.")
+        raise InputError("Character spans, and truncation within a template, need a fast tokenizer. Load one.")
     for first in range(0, len(prompts), _BLOCK):
         block = tokenizer(
             prompts[first : first + _BLOCK],
@@ -164,16 +150,23 @@ def encoded(model: Model, prompts: list[str], chat: bool, by_character: bool = F
         )
         for row, ids in enumerate(block["input_ids"]):
             offsets = block["offset_mapping"][row] if by_character else None
+            if max(ids, default=0) >= embeddings:
+                raise InputError(
+                    f"The tokenizer gives the id {max(ids)}, and {model.name} has {embeddings} embeddings. "
+                    "Use the model's own tokenizer, or resize its embeddings."
+                )
             yield np.array(ids, dtype=np.int32), offsets, block["special_tokens_mask"][row]
 
 
-def _within_prompt(span: tuple[int, int], prompt: str, text: str, before: str, after: str) -> tuple[int, int]:
-    content = before + text + after
-    found = prompt.rfind(content.strip())  # chat templates may trim the message
-    if found < 0 or not 0 <= span[0] < span[1] <= len(text):
+def _within_prompt(tokenizer: Any, text: Text, prompt: str, before: str, after: str, chat: bool) -> tuple[int, int]:
+    """The characters of the prompt that are the text itself."""
+    message = before + content(text) + after
+    # The header may hold the same letters as a short text, and templates may trim the message.
+    header = _prompt(tokenizer, text, _MARK, chat).rfind(_MARK)
+    if (found := prompt.find(message.strip(), header)) < 0:
         return 0, 0
-    shift = found - (len(content) - len(content.lstrip())) + len(before)
-    return span[0] + shift, span[1] + shift
+    first = found - (len(message) - len(message.lstrip())) + len(before)
+    return first, first + len(content(text))
 
 
 def _span(place: Any, length: int, offsets: Sequence[tuple[int, int]]) -> tuple[int, int]:
@@ -186,9 +179,9 @@ def _span(place: Any, length: int, offsets: Sequence[tuple[int, int]]) -> tuple[
     return index, index + 1
 
 
-def _kept(added: Sequence[int], span: tuple[int, int], limit: int) -> Ids:
-    """The tokenizer's own start and end tokens, and the earliest run of text that reaches the span's end."""
-    special, text = np.flatnonzero(added), np.flatnonzero(np.logical_not(added))
-    room = max(0, limit - len(special))
-    stop = max(room, int(np.searchsorted(text, span[1])))
+def _kept(fixed: Sequence[int], span: tuple[int, int], limit: int) -> Ids:
+    """The tokenizer's and the template's own tokens, and the earliest run of text that reaches the probed ones."""
+    special, text = np.flatnonzero(fixed), np.flatnonzero(np.logical_not(fixed))
+    room, probed = max(0, limit - len(special)), np.searchsorted(text, span)
+    stop = max(room, probed[1] if probed[0] < probed[1] else 0)
     return np.union1d(special, text[stop - room : stop])

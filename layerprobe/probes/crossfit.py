@@ -50,6 +50,8 @@ def checked_probe(probe: Any, seed: int) -> Any:
             f"Unknown probe {probe!r}. Give 'logistic', 'mass_mean', or an instance of a scikit-learn "
             "classifier with predict_proba or decision_function."
         )
+    if isinstance(estimator, LogisticProbe) and estimator.get_params() != LogisticProbe(estimator.Cs).get_params():
+        raise InputError("A sweep has its own folds, temperatures, device and seed. Give LogisticProbe only Cs.")
     unseeded = [key for key, value in estimator.get_params().items() if key.endswith("random_state") and value is None]
     return clone(estimator).set_params(**dict.fromkeys(unseeded, seed))
 
@@ -60,15 +62,18 @@ def cross_fit(
     test: Float[Tensor, "draw test unit"],
     labels: Codes,
     folds: Codes,
+    classes: Sequence[Any] | None = None,
 ) -> Fit:
     """Fit a probe on each draw of standardised units and average their probabilities.
 
     Along ``fit`` are the units of each inner fold, and last those for all the training rows.
+    A user's own estimator is fitted on ``classes[labels]``, so that it predicts in the user's terms.
     """
     if isinstance(probe, LogisticProbe):
         return _logistic(probe.Cs, train, test, labels, folds)
     fits = train.cpu().expand(-1, int(folds.max()) + 2, -1, -1).numpy()
-    members = [_any(probe, list(x), z, labels, folds) for x, z in zip(fits, test.cpu().numpy(), strict=True)]
+    named = labels if classes is None or isinstance(probe, LinearProbe) else np.array(classes)[labels]
+    members = [_any(probe, list(x), z, named, folds) for x, z in zip(fits, test.cpu().numpy(), strict=True)]
     inner, outer, estimators = zip(*members, strict=True)
     return _averaged(np.stack(inner), np.stack(outer), labels, estimator=estimators[0])
 
@@ -107,8 +112,10 @@ def _logistic(Cs: Sequence[float], train: Tensor, test: Tensor, labels: Codes, f
     )
 
 
-def _any(probe: Any, fits: list[Any], test: Any, labels: Codes, folds: Codes) -> tuple[np.ndarray, np.ndarray, Any]:
-    classes = int(labels.max()) + 1
+def _any(
+    probe: Any, fits: list[Any], test: Any, labels: np.ndarray, folds: Codes
+) -> tuple[np.ndarray, np.ndarray, Any]:
+    classes = len(np.unique(labels))
 
     def predicted(estimator: Any, features: Any) -> LogProbabilities:
         if not features.shape[0]:

@@ -30,6 +30,7 @@ def training_rows(folds: Int[Tensor, " example"]) -> Float[Tensor, "fit example"
     return (folds != torch.arange(int(folds.max()) + 2, device=folds.device)[:, None]).float()
 
 
+@torch.inference_mode()  # the tensors are small enough for autograd's bookkeeping to count
 def fit_logistic(
     features: Float[Tensor, "probe #fit example unit"],
     labels: Int[Tensor, " example"],

@@ -16,6 +16,7 @@ from layerprobe.kernels import linear
 
 MAX_ITERATIONS = 3000
 _MODES = 128  # preconditioned one by one; the rest of the spectrum is flat enough to share a scale
+_CACHE_BYTES = 2**23
 _INTERCEPT_PENALTY = 1e-7  # keeps it finite in a fold that lacks a class, and is lost in rounding otherwise
 
 Weights = Float[Tensor, "design column output unit"]  # the last unit is the intercept
@@ -28,6 +29,7 @@ class Design:
     """Standardised features with a column of ones, and the leading modes of their Gram matrix."""
 
     features: Float[Tensor, "design example unit"]
+    by_unit: Float[Tensor, "design unit example"]  # the same; for few columns, this layout is a third faster
     modes: Float[Tensor, "design mode unit"]
     spectrum: Float[Tensor, "design 1 1 mode"]
     tail: Float[Tensor, "design 1 1 1"]  # the mean eigenvalue of the other modes
@@ -49,10 +51,11 @@ class Design:
         # The floor bounds the cancellation in `preconditioned`.
         tail = torch.maximum(rest / max(1, min(examples, units) - _MODES), 1e-4 * spectrum[:, -1])
         padded = F.pad(features, (0, 1), value=1.0).contiguous()
-        return cls(padded, F.pad(modes, (0, 1)), spectrum[:, None, None], tail[:, None, None, None])
+        by_unit = padded.mT.contiguous() if designs == 1 and padded.nbytes < _CACHE_BYTES else padded.mT
+        return cls(padded, by_unit, F.pad(modes, (0, 1)), spectrum[:, None, None], tail[:, None, None, None])
 
     def margins(self, weights: Weights) -> Margins:
-        return _times(weights, self.features)
+        return _times(weights, self.by_unit.mT)
 
     def gradient(self, residuals: Margins) -> Weights:
         return _times(residuals, self.features.mT)
