@@ -54,7 +54,7 @@ def main():
     passes = len(LAYERS) * len(TEMPERATURES) + 1  # with the stock model's
     for score in ("text", "letter"):
         choices = MultipleChoice.of(model, questions, score, None, None).choices
-        plain_pass(model, choices[:4], 0, 1.0)
+        plain_pass(model, choices[:4], 0, 1.0)  # to warm up
         seconds, result = timed(lp.routing, model, questions, layers=LAYERS, repeats=1, score=score)
         ours = result.predictions.query("variant == 'all layers top_k'").filter(like="p_").to_numpy()
         for experts in ("grouped_mm", "eager"):

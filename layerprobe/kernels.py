@@ -1,4 +1,4 @@
-"""The faster of torch's two float32 matrix products on a CPU.
+"""Speed on a CPU: chiefly, the faster of torch's two float32 matrix products.
 
 torch's default is tuned for one maker's processors, and oneDNN can be twice as fast on the other's.
 Its operator is private, so it is used only if it is there, agrees, and wins a short timing.
@@ -51,6 +51,12 @@ class FastLinear(TorchFunctionMode):
             bias, inputs, weight = args
             return linear(inputs, weight.T, bias)
         return func(*args, **(kwargs or {}))
+
+
+def keep_freed_memory() -> None:
+    """glibc returns freed memory to the system, to fault it in again at the next layer, until it has seen a large
+    block freed. Showing it one saves a fifth of a forward pass, and is no more than any large tensor does."""
+    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
 
 
 def _onednn(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -17,6 +17,7 @@ from threadpoolctl import threadpool_limits
 from torch.utils.data import DataLoader
 
 from layerprobe.errors import InputError, first_line
+from layerprobe.kernels import keep_freed_memory
 
 Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
@@ -100,6 +101,7 @@ def share(
     ``side_by_side`` is how many items there is memory for at once, on a CPU.
     """
     mine, outcomes = my_share(items), []
+    keep_freed_memory()
     # The limit keeps numpy's pool and torch's from fighting for the cores.
     with progress(description, len(mine), unit) as bar, threadpool_limits(1, user_api="blas"):
         for outcome in _mapped(work, mine, side_by_side):

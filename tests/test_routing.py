@@ -22,7 +22,7 @@ from layerprobe.data.samples import CITIES
 from layerprobe.hooks.options import OptionScorer
 from layerprobe.hooks.packing import padded
 from layerprobe.hooks.rerouting import RANDOM_K, DrawExperts
-from layerprobe.hooks.routers import find_routers
+from layerprobe.hooks.routers import Decision, find_routers
 from layerprobe.hooks.token_noise import TokenNoise, identities
 from layerprobe.probes.calibration import cross_scaled
 
@@ -114,7 +114,7 @@ def test_draw_frequencies_and_gates_are_the_closed_forms(granite):
     stock = router.gates(logits, router.chosen(logits))
     for temperature, wanted in {1.0: [0.702, 0.245, 0.053], 2.0: [0.540, 0.307, 0.153], RANDOM_K: [1 / 3] * 3}.items():
         edit = DrawExperts([router], TokenNoise([ids], [5]), (0,), temperature)
-        gates, experts = edit.route(alone(ids), router, logits, stock, None)
+        gates, experts = edit.route(alone(ids), router, Decision(None, logits, stock, None))
         pairs = Counter(experts.sum(1).tolist())
         assert [pairs[total] / len(ids) for total in (1, 2, 3)] == pytest.approx(wanted, abs=0.007)
         outer = gates[experts.sum(1) == 2].sort().values
@@ -171,6 +171,15 @@ def test_router_statistics_match_plain_hooks_on_the_prompts(family, monkeypatch)
         assert found < 0.97
         histogram = result.frame("overlap").query("layer == 2 and gamma == @gamma")
         assert np.average(histogram.jaccard, weights=histogram.tokens) == pytest.approx(found)
+
+
+def test_ties_in_half_precision_are_not_taken_for_brittleness(granite):
+    router = find_routers(granite)[0].module
+    router.weight.data = router.weight.data[:1] + 0.02 * router.weight.data  # logits that differ in their last bits
+    granite.module.get_input_embeddings().weight.data *= 0.1
+    granite.module.bfloat16()
+    result = lp.routing(granite, QUESTIONS, **QUICK)
+    assert rows(result, "noise (gamma=0.001)", "jaccard").value.min() > 0.995
 
 
 def test_repeats_are_scored_apart_and_samples_are_averaged_first(granite):

@@ -11,7 +11,7 @@ from transformers import DynamicCache
 
 from layerprobe.hooks.model import Model
 from layerprobe.hooks.packing import Batch
-from layerprobe.kernels import FastLinear, onednn_is_faster
+from layerprobe.kernels import FastLinear, keep_freed_memory, onednn_is_faster
 
 KeysOrValues = Float[Tensor, "row head token d_head"]
 
@@ -89,6 +89,7 @@ def inference(model: Model) -> Iterator[None]:
         stack.enter_context(torch.no_grad())
         stack.enter_context(torch.autocast(model.device.type, enabled=False))  # results say which dtype they are in
         if model.device.type == "cpu":
+            keep_freed_memory()
             if onednn_is_faster():  # asked here, since within FastLinear both kernels would time alike
                 stack.enter_context(FastLinear())
             # On a CPU, a loop over the experts beats their grouped product, and can use FastLinear.

@@ -1,6 +1,7 @@
 """Edits on routers: drawing the experts, and watching the stock choice."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from layerprobe.gumbel import gumbel
 from layerprobe.hooks.model import Model
 from layerprobe.hooks.options import OptionScorer
 from layerprobe.hooks.packing import Batch
-from layerprobe.hooks.routers import Experts, Gates, Logits, Router
+from layerprobe.hooks.routers import Decision, Experts, Gates, Router
 from layerprobe.hooks.token_noise import TokenNoise
 
 RANDOM_K = math.inf  # as a temperature
@@ -24,7 +25,7 @@ GAMMAS = (0.001, 0.002, 0.005, 0.007, 0.01, 0.02, 0.05)
 
 
 @dataclass(frozen=True)
-class RouterEdit:
+class RouterEdit(ABC):
     routers: Sequence[Router]
     noise: TokenNoise
     stream: tuple[int, ...]
@@ -40,10 +41,8 @@ class RouterEdit:
                 stack.enter_context(router.hooked(partial(self.route, batch, router)))
             yield
 
-    def route(
-        self, batch: Batch, router: Router, logits: Logits, gates: Gates, experts: Experts
-    ) -> tuple[Gates, Experts]:
-        raise NotImplementedError
+    @abstractmethod
+    def route(self, batch: Batch, router: Router, stock: Decision) -> tuple[Gates, Experts]: ...
 
     def uniform(self, batch: Batch, router: Router, count: int) -> Float[Tensor, "token count"]:
         return torch.from_numpy(self.noise.uniform(batch, count, type(self).__name__, router.layer, *self.stream))
@@ -55,9 +54,8 @@ class DrawExperts(RouterEdit):
 
     temperature: float
 
-    def route(
-        self, batch: Batch, router: Router, logits: Logits, gates: Gates, experts: Experts
-    ) -> tuple[Gates, Experts]:
+    def route(self, batch: Batch, router: Router, stock: Decision) -> tuple[Gates, Experts]:
+        _, logits, gates, _ = stock
         noise = gumbel(self.uniform(batch, router, logits.shape[1])).float().to(logits.device)
         if self.temperature == RANDOM_K:  # equal gates with the stock total, which is 1 in most families
             return gates.mean(1, keepdim=True).expand_as(gates).contiguous(), noise.topk(router.k).indices
@@ -73,29 +71,29 @@ class WatchRouters(RouterEdit):
     noise_scale: float
     seen: dict[int, dict[str, np.ndarray]]  # by layer and measure, a value for each token
 
-    def route(
-        self, batch: Batch, router: Router, logits: Logits, gates: Gates, experts: Experts
-    ) -> tuple[Gates, Experts]:
+    def route(self, batch: Batch, router: Router, stock: Decision) -> tuple[Gates, Experts]:
         slots, tokens = self._prompt_tokens(batch)
-        clean = logits[slots]
         with align_module_device(router.module):
-            weight = router.module.weight.detach().float().cpu()
+            weight, bias = router.module.weight.float().to(stock.inputs.device), getattr(router.module, "bias", None)
+            # Anew in float32: half-precision logits often tie, and then any noise at all would change the choice.
+            clean = stock.inputs[slots].float() @ weight.T + (0 if bias is None else bias.to(weight))
         # Noise on the router's input moves its logits by W e, which is distributed as R' z for W' = QR.
-        spread = torch.linalg.qr(weight.T, mode="r").R
-        shift = (torch.special.ndtri(self.uniform(batch, router, len(spread))[slots]).float() @ spread).to(clean.device)
-        stock = router.chosen(clean)
-        noisy = torch.stack([router.chosen(clean + gamma * self.noise_scale * shift) for gamma in GAMMAS], dim=1)
+        spread = torch.linalg.qr(weight.T.cpu(), mode="r").R
+        normal = torch.special.ndtri(self.uniform(batch, router, len(spread))[slots]).float()
+        shift = self.noise_scale * (normal @ spread).to(clean.device)
+        chosen = router.chosen(clean)
+        noisy = torch.stack([router.chosen(clean + gamma * shift) for gamma in GAMMAS], dim=1)
         found = {
             "entropy": torch.special.entr(router.probabilities(clean)).sum(1),
-            "experts": experts[slots].short(),
-            "kept": (noisy[..., None] == stock[:, None, None]).sum((2, 3)).short(),
+            "experts": stock.experts[slots].short(),
+            "kept": (noisy[..., None] == chosen[:, None, None]).sum((2, 3)).short(),
         }
         total = sum(len(choice.prompt) for choice in self.scorer.choices)
         record = self.seen.setdefault(router.layer, {})
         for name, tensor in found.items():
             values = tensor.cpu().numpy()
             record.setdefault(name, np.zeros((total, *values.shape[1:]), values.dtype))[tokens] = values
-        return gates, experts
+        return stock.gates, stock.experts
 
     def _prompt_tokens(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
         """Where the batch holds tokens of prompts, and their numbers among those of all prompts end to end."""

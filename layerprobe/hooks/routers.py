@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Float, Int
@@ -15,6 +15,15 @@ from layerprobe.hooks.model import Model
 Logits = Float[Tensor, "token expert"]
 Experts = Int[Tensor, "token k"]
 Gates = Float[Tensor, "token k"]
+
+
+class Decision(NamedTuple):
+    """What a router read, and what it made of it."""
+
+    inputs: Float[Tensor, "token d_model"]
+    logits: Logits
+    gates: Gates
+    experts: Experts
 
 
 @dataclass(frozen=True)
@@ -55,7 +64,7 @@ class Router:
         return gates * getattr(self.config, "routed_scaling_factor", 1.0)
 
     @contextmanager
-    def hooked(self, route: Callable[[Logits, Gates, Experts], tuple[Gates, Experts]]) -> Iterator[None]:
+    def hooked(self, route: Callable[[Decision], tuple[Gates, Experts]]) -> Iterator[None]:
         """Within one pass, ``route`` sees the stock decision and returns the one to use."""
         calls = []
 
@@ -63,7 +72,7 @@ class Router:
             calls.append(module)
             self._check_rule(output)
             logits, stock_gates, stock_experts = output
-            gates, experts = route(logits.float(), stock_gates.float(), stock_experts)
+            gates, experts = route(Decision(args[0].flatten(0, -2), logits.float(), stock_gates.float(), stock_experts))
             return logits, gates.to(stock_gates.dtype), experts
 
         with self.module.register_forward_hook(hook):
