@@ -11,7 +11,7 @@ import layerprobe as lp
 BATCH = 32
 
 
-def five_shot_mmlu(data, subject="high_school_biology", count=64):
+def five_shot_mmlu(data, subject="high_school_biology", count=32):
     def questions(part):
         table = pd.read_csv(data / f"mmlu/{part}/{subject}_{part}.csv", header=None, keep_default_na=False)
         return [("{}\nA. {}\nB. {}\nC. {}\nD. {}\nAnswer:".format(*row), row[5]) for row in table.to_numpy()]

@@ -26,7 +26,9 @@ def plain_pass(model, choices, layer, temperature):
     sequences = {}
     for question, choice in enumerate(choices):
         for column, option in enumerate(choice.options):
-            sequences.setdefault((*choice.prompt, *option[:-1]), []).append((question, column, option))
+            sequences.setdefault((*choice.prompt.tolist(), *option[:-1].tolist()), []).append(
+                (question, column, option)
+            )
     ordered, scores = sorted(sequences, key=len), np.full((len(choices), 5), -np.inf)
     with moe.experts.register_forward_pre_hook(sample):
         for first in range(0, len(ordered), BATCH):

@@ -6,6 +6,18 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from layerprobe.analysis.confidence.estimator import Estimator as Estimator
+    from layerprobe.analysis.confidence.estimator import load_estimator as load_estimator
+    from layerprobe.analysis.confidence.figures import plot_methods as plot_methods
+    from layerprobe.analysis.confidence.figures import plot_sizes as plot_sizes
+    from layerprobe.analysis.confidence.methods import LayerProbe as LayerProbe
+    from layerprobe.analysis.confidence.methods import Method as Method
+    from layerprobe.analysis.confidence.methods import Probe as Probe
+    from layerprobe.analysis.confidence.methods import Sampling as Sampling
+    from layerprobe.analysis.confidence.result import ConfidenceResult as ConfidenceResult
+    from layerprobe.analysis.confidence.study import confidence as confidence
+    from layerprobe.analysis.confidence.tuning import Lora as Lora
+    from layerprobe.analysis.confidence.tuning import LoraPrompt as LoraPrompt
     from layerprobe.analysis.metrics import ece as ece
     from layerprobe.analysis.result import load_result as load_result
     from layerprobe.analysis.routing import routing as routing
@@ -15,6 +27,7 @@ if TYPE_CHECKING:
     from layerprobe.analysis.sweep_result import SweepResult as SweepResult
     from layerprobe.data.examples import read_examples as read_examples
     from layerprobe.data.questions import read_questions as read_questions
+    from layerprobe.data.quiz import read_quiz as read_quiz
     from layerprobe.data.samples import cities as cities
     from layerprobe.data.samples import city_questions as city_questions
     from layerprobe.errors import InputError as InputError
@@ -29,22 +42,35 @@ if TYPE_CHECKING:
 # Imported on first use: torch and transformers take seconds, and `layerprobe --help` needs neither.
 _HOMES = {
     "Activations": "hooks.activations",
+    "ConfidenceResult": "analysis.confidence.result",
+    "Estimator": "analysis.confidence.estimator",
     "InputError": "errors",
+    "LayerProbe": "analysis.confidence.methods",
     "LogisticProbe": "probes.estimators",
+    "Lora": "analysis.confidence.tuning",
+    "LoraPrompt": "analysis.confidence.tuning",
     "MassMeanProbe": "probes.estimators",
+    "Method": "analysis.confidence.methods",
+    "Probe": "analysis.confidence.methods",
     "RoutingResult": "analysis.routing_result",
     "SampleK": "probes.sample_k",
+    "Sampling": "analysis.confidence.methods",
     "SweepResult": "analysis.sweep_result",
     "capture": "hooks.capture",
     "cities": "data.samples",
     "city_questions": "data.samples",
+    "confidence": "analysis.confidence.study",
     "distributed": "workers",
     "ece": "analysis.metrics",
+    "load_estimator": "analysis.confidence.estimator",
     "load_model": "hooks.model",
     "load_result": "analysis.result",
+    "plot_methods": "analysis.confidence.figures",
     "plot_models": "analysis.sweep_figures",
+    "plot_sizes": "analysis.confidence.figures",
     "read_examples": "data.examples",
     "read_questions": "data.questions",
+    "read_quiz": "data.quiz",
     "routing": "analysis.routing",
     "sweep": "analysis.sweep",
 }

@@ -36,6 +36,13 @@ Bins = Annotated[int, Option(min=1, max=1000, help="Confidence bins for ECE.")]
 Sheet = Annotated[str | None, Option(help="The worksheet, if a workbook has several.")]
 Encoding = Annotated[str | None, Option(help="The file's encoding, if not UTF-8.")]
 
+QuestionColumn = Annotated[str | None, Option(help="The question column, if it is not obvious.")]
+OptionColumns = Annotated[str | None, Option(help="The option columns, with commas between.")]
+AnswerColumn = Annotated[str | None, Option(help="The column of right answers, if it is not obvious.")]
+AnswerAs = Annotated[str | None, Option(help="letter, text, from0 or from1, if it is not obvious.")]
+Shots = Annotated[Path | None, Option(help="A file of solved questions to show first.")]
+ShotCount = Annotated[int | None, Option(min=1, help="How many of them; by default 5.")]
+
 ModelName = Annotated[str, Option(help="A Hugging Face name, or a model or adapter folder.")]
 Revision = Annotated[str | None, Option(help="A branch, tag or commit on the hub.")]
 Dtype = Annotated[str | None, Option(help="float32 (a CPU's default), bfloat16 or float16.")]
@@ -178,13 +185,13 @@ def routing(
     repeats: Annotated[int, Option(min=1, help="Runs with new draws, which give the bands.")] = 3,
     mc_samples: Annotated[int, Option(min=1, help="Passes whose probabilities are averaged in each run.")] = 1,
     score: Annotated[str, Option(help="text, letter, or vocabulary (letters against all tokens).")] = "text",
-    shots: Annotated[Path | None, Option(help="A file of solved questions to show first.")] = None,
-    n_shots: Annotated[int | None, Option(min=1, help="How many of them; by default 5.")] = None,
+    shots: Shots = None,
+    n_shots: ShotCount = None,
     chat: Annotated[bool | None, Option(help="Use the chat template; by default only for letters.")] = None,
-    question: Annotated[str | None, Option(help="The question column, if it is not obvious.")] = None,
-    options: Annotated[str | None, Option(help="The option columns, with commas between.")] = None,
-    answer: Annotated[str | None, Option(help="The answer column, if it is not obvious.")] = None,
-    answer_as: Annotated[str | None, Option(help="letter, text, from0 or from1, if it is not obvious.")] = None,
+    question: QuestionColumn = None,
+    options: OptionColumns = None,
+    answer: AnswerColumn = None,
+    answer_as: AnswerAs = None,
     bins: Bins = 10,
     store: StoreFolder = None,
     no_store: NoStore = False,
@@ -202,9 +209,7 @@ def routing(
     given = locals()
     from layerprobe.data.questions import read_questions
 
-    if n_shots and not shots:
-        raise InputError("--n-shots needs a file to take them from. Add --shots FILE.")
-    columns: dict[str, Any] = _picked(given, "question answer answer_as") | {"options": options and options.split(",")}
+    columns = _question_columns(given)
     questions = read_questions(file, **columns, **_reading(given))
     study: dict[str, Any] = _picked(given, "together random_k repeats mc_samples score chat bins seed") | {
         "layers": _layers(layers),
@@ -217,6 +222,69 @@ def routing(
     with lp.distributed():
         lp.RoutingResult.check_folder(out)
         result = lp.routing(lp.load_model(**_loading(given), lazy=True), questions, **study)
+        _say(f"{result.summary()}\nReport: {result.save(out)}")
+
+
+@app.command()
+def confidence(
+    files: Annotated[list[Path], Argument(help="One or more files of questions.")],
+    model: ModelName,
+    out: Out,
+    format: Annotated[str | None, Option(help="mc or open; by default mc if there are options.")] = None,
+    methods: Annotated[
+        str, Option(help="With commas between. There are also lora and lora_prompt.")
+    ] = "logits,verbal,zero_shot,sampling,probe,layer_probe",
+    sizes: Annotated[str | None, Option(help="Numbers of training questions, such as 100,1000.")] = None,
+    repeats: Annotated[int | None, Option(min=1, help="Fits with other seeds; by default 3 with --sizes.")] = None,
+    test: Annotated[list[Path] | None, Option(help="Test on this file, not on a quarter of the others.")] = None,
+    validation_size: Annotated[int | None, Option(min=1, help="Questions that fit the temperatures.")] = None,
+    lora_epochs: Annotated[float, Option(help="Passes over the training questions, for the LoRA methods.")] = 1,
+    score: Annotated[str, Option(help="Multiple choice by option text or by letter.")] = "text",
+    shots: Shots = None,
+    n_shots: ShotCount = None,
+    chat: Annotated[bool | None, Option(help="Use the chat template; by default except for option texts.")] = None,
+    max_new_tokens: Annotated[int, Option(min=1, help="The most tokens in a free answer.")] = 30,
+    samples: Annotated[int, Option(min=1, help="How many answers the sampling method draws.")] = 10,
+    question: QuestionColumn = None,
+    options: OptionColumns = None,
+    answer: AnswerColumn = None,
+    answer_as: AnswerAs = None,
+    response: Annotated[str | None, Option(help="A column of answers that are already generated.")] = None,
+    correct: Annotated[str | None, Option(help="A column of their verdicts.")] = None,
+    bins: Bins = 10,
+    store: StoreFolder = None,
+    no_store: NoStore = False,
+    limit: Limit = None,
+    seed: Seed = 0,
+    sheet: Sheet = None,
+    encoding: Encoding = None,
+    revision: Revision = None,
+    dtype: Dtype = None,
+    device: Device = None,
+    device_map: DeviceMap = None,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Compare ways to tell whether the model's own answer is right."""
+    given = locals()
+    from layerprobe.data.quiz import read_quiz
+
+    columns = _question_columns(given) | _picked(given, "format seed sheet encoding")
+    reading = columns | _picked(given, "response correct limit")
+    quiz = read_quiz(files, **reading)
+    study = _picked(given, "repeats validation_size score chat max_new_tokens samples bins seed")
+    study |= {
+        "test": read_quiz(test, **reading) if test else None,
+        "sizes": sizes and [int(size) if size.is_integer() else size for size in _numbers(sizes)],
+        "shots": shots and read_quiz(shots, **columns, limit=n_shots or 5),
+        "store": None if no_store else _store(store),
+    }
+    import layerprobe as lp
+
+    tuned = {kind.name: kind(lora_epochs) for kind in (lp.Lora, lp.LoraPrompt)}
+    study["methods"] = [tuned.get(name, name) for name in methods.replace(" ", "").split(",")]
+    with lp.distributed():
+        lp.ConfidenceResult.check_folder(out)
+        result = lp.confidence(lp.load_model(**_loading(given), lazy=True), quiz, **study)
         _say(f"{result.summary()}\nReport: {result.save(out)}")
 
 
@@ -262,6 +330,12 @@ def _picked(given: dict[str, Any], names: str) -> dict[str, Any]:
 
 def _reading(given: dict[str, Any]) -> dict[str, Any]:
     return _picked(given, "limit seed sheet encoding")
+
+
+def _question_columns(given: dict[str, Any]) -> dict[str, Any]:
+    if given["n_shots"] and not given["shots"]:
+        raise InputError("--n-shots needs a file to take them from. Add --shots FILE.")
+    return _picked(given, "question answer answer_as") | {"options": given["options"] and given["options"].split(",")}
 
 
 def _loading(given: dict[str, Any]) -> dict[str, Any]:

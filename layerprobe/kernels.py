@@ -24,7 +24,11 @@ def linear(
     weight: Float[Tensor, "fan_out fan_in"],
     bias: Float[Tensor, " fan_out"] | None = None,
 ) -> Float[Tensor, "*batch fan_out"]:
-    """``F.linear``, without gradients."""
+    """``F.linear``. Gradients through a frozen layer are as fast, and those of a trained one are left to torch."""
+    if torch.is_grad_enabled() and any(part is not None and part.requires_grad for part in (weight, bias)):
+        return F.linear(inputs, weight, bias)
+    if torch.is_grad_enabled() and inputs.requires_grad:
+        return _Frozen.apply(inputs, weight, bias)
     if inputs.is_cpu and inputs.ndim == 2 and (rows := len(inputs)) > 4 * _ROWS and rows % _ROWS:
         # oneDNN compiles a kernel for each shape, and an expert gets another number of tokens every time.
         return linear(F.pad(inputs, (0, 0, 0, -rows % _ROWS)), weight, bias)[:rows]
@@ -37,6 +41,17 @@ def linear(
         and not torch.is_autocast_enabled("cpu")
     )
     return (_onednn if suits and onednn_is_faster() else F.linear)(inputs, weight, bias)
+
+
+class _Frozen(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.weight = weight
+        return linear(inputs, weight, bias)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return linear(gradient.contiguous(), context.weight.T), None, None
 
 
 class FastLinear(TorchFunctionMode):

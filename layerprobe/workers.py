@@ -46,6 +46,16 @@ def distributed() -> Iterator[None]:
         _RANKS.reset(token)
 
 
+@contextmanager
+def alone() -> Iterator[None]:
+    """For one rank's share of a job, whose parts must not wait for the other ranks."""
+    token = _RANKS.set(None)
+    try:
+        yield
+    finally:
+        _RANKS.reset(token)
+
+
 def is_main() -> bool:
     return _RANKS.get() is None or _RANKS.get().is_main_process
 

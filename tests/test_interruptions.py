@@ -80,13 +80,14 @@ def test_twenty_kills_each_resume_to_the_same_result(llama_folder, cli, tmp_path
             break
 
 
-@pytest.mark.parametrize("study", ["sweep", "routing"])
+@pytest.mark.parametrize("study", ["sweep", "routing", "confidence"])
 def test_two_ranks_give_one_processs_result_even_after_one_is_killed(study, tmp_path):
     (script := tmp_path / "rank.py").write_text(RANK)
-    model = tiny.saved(tmp_path / "model", "granitemoe")
+    model = tiny.saved(tmp_path / "model", "llama" if study == "confidence" else "granitemoe")
     job = {
         "sweep": [CITIES, "--limit", 160, "--group", "city", "--sample-k", "--k", 4],
         "routing": [CITIES.with_name("city_questions.csv"), "--limit", 16, "--temperatures", 1, "--repeats", 2],
+        "confidence": [CITIES.with_name("city_questions.csv"), "--methods", "logits,layer_probe,lora", "--sizes", 32],
     }[study]
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", 2, "--rdzv-backend", "c10d"]
     torchrun += ["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]

@@ -83,7 +83,7 @@ class Bootstrap:
         low, middle, high = np.percentile(resampled, [2.5, 50, 97.5])
         # Resampling adds ECE's upward bias a second time, enough to lift the interval off the estimate.
         ends = value + self._widening * (np.array([low, high]) - (middle if metric.startswith("ece") else value))
-        top = np.inf if metric.startswith(_UNBOUNDED) else 2 if metric == "brier" else 1
+        top = np.inf if metric.startswith(_UNBOUNDED) else 2 if metric.startswith("brier") else 1
         return Estimate(value, *ends.clip(-top if "_vs_" in metric else 0, top))
 
     def joint_estimates(self, samples: Float[np.ndarray, "setting resample"]) -> list[Estimate]:
@@ -145,6 +145,20 @@ class Bootstrap:
 
         return self.samples(area)
 
+    def ece(self, confidence: PerExample, correct: Bool[np.ndarray, " example"]) -> Samples:
+        gaps = self.bins.members(confidence) * (confidence - correct)
+        return self.samples(lambda weights: np.abs(gaps @ weights).sum(0) / weights.sum(0))
+
+    def aurc(self, scores: PerExample, correct: Bool[np.ndarray, " example"]) -> Samples:
+        """The area under the risk-coverage curve."""
+        order, ends = _falling(scores)
+
+        def area(weights: Weights) -> Samples:
+            kept, wrong = (np.cumsum(part[order], axis=0)[ends] for part in (weights, weights * ~correct[:, None]))
+            return (np.diff(kept, axis=0, prepend=0) * wrong / np.maximum(kept, 1)).sum(0) / kept[-1]
+
+        return self.samples(area)
+
     def _macro_auroc(self, log_probabilities: LogProbabilities, truth: Bool[np.ndarray, "example class"]) -> Samples:
         """One class against the rest, by log-odds, which keep their order where probabilities saturate."""
         areas = []
@@ -159,3 +173,17 @@ def top_label(
 ) -> tuple[PerExample, Bool[np.ndarray, " example"]]:
     """Each prediction's confidence, and whether it is right."""
     return np.exp(log_probabilities.max(1)).clip(max=1), log_probabilities.argmax(1) == labels
+
+
+def risk_coverage(
+    scores: PerExample, correct: Bool[np.ndarray, " example"]
+) -> Float[np.ndarray, "threshold_coverage_risk point"]:
+    """At each distinct score, the share of examples that reach it, and the share of those that are wrong."""
+    order, ends = _falling(scores)
+    return np.stack([scores[order][ends], (ends + 1) / len(scores), np.cumsum(~correct[order])[ends] / (ends + 1)])
+
+
+def _falling(scores: PerExample) -> tuple[Int[np.ndarray, " example"], Int[np.ndarray, " point"]]:
+    """The order from the highest score down, and where in it each run of ties ends. No threshold can part those."""
+    order = np.argsort(-scores)
+    return order, np.flatnonzero(np.append(scores[order][1:] != scores[order][:-1], True))

@@ -4,7 +4,6 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, ClassVar
@@ -14,6 +13,7 @@ import pandas as pd
 import safetensors.numpy
 from matplotlib.figure import Figure
 
+import layerprobe
 from layerprobe import __version__, workers
 from layerprobe.analysis import folder as folders
 from layerprobe.analysis.report import Picture, html
@@ -131,10 +131,11 @@ def load_result(folder: str | Path) -> Any:
     if run is None:
         raise InputError(f"{folder} has no {folders.RECORD} from layerprobe. Give a folder that a study wrote.")
     try:
-        if run["version"] > folders.VERSION or not run["study"].isidentifier():
+        if run["study"] == "estimator":
+            raise InputError(f"{folder} holds an estimator. Open it with load_estimator.")
+        if run["version"] > folders.VERSION or not hasattr(layerprobe, name := f"{run['study'].title()}Result"):
             raise InputError(f"{folder} was written by a newer layerprobe. Upgrade to open it.")
-        module = import_module(f"layerprobe.analysis.{run['study']}_result")
-        kind = getattr(module, f"{run['study'].title()}Result")
+        kind = getattr(layerprobe, name)
         present = ["metrics", *(name for name in kind.FRAMES if (folder / f"{name}.csv").exists())]
         frames = {name: read_csv(folder / f"{name}.csv", run["columns"][name]) for name in present}
         arrays = (

@@ -12,7 +12,7 @@ from layerprobe.data.tables import Table, as_typed, is_empty, parsed, plain_name
 from layerprobe.errors import InputError, RowError, listing, renumbered
 
 MAX_OPTIONS = 1000
-_QUESTION_NAMES = ("question", "question_stem", "stem", "prompt", "query")
+QUESTION_NAMES = ("question", "question_stem", "stem", "prompt", "query")
 _ANSWER_NAMES = (
     "answerkey",
     "answer_key",
@@ -27,7 +27,7 @@ _ANSWER_NAMES = (
 )
 _LIST_NAMES = ("choices", "options", "endings")
 _OPTION_COLUMN = re.compile(r"(?:(?:option|choice|answer|ending|opt|op)[ _-]?(?:([a-z])|(\d+))|([a-z]))")
-_MMLU = ("question", "a", "b", "c", "d", "answer")
+MMLU = ("question", "a", "b", "c", "d", "answer")
 
 Options = list[tuple[str, str]]  # each option's own label, if it has one, and its text
 # The ways to write an answer: each gives what the answer cell would hold for every option.
@@ -81,11 +81,11 @@ def read_questions(
     """
     if answer_as not in (None, *_SPELLINGS):
         raise InputError(f"Unknown answer_as {answer_as!r}. Choose from {', '.join(_SPELLINGS)}.")
-    expected = [*filter(None, (question, answer)), *_QUESTION_NAMES, *_ANSWER_NAMES]
-    table = read_table(source, expected, sheet=sheet, encoding=encoding, headerless=_MMLU)
+    expected = [*filter(None, (question, answer)), *QUESTION_NAMES, *_ANSWER_NAMES]
+    table = read_table(source, expected, sheet=sheet, encoding=encoding, headerless=MMLU)
     question, answer = (
-        question or _named(table, "question", _QUESTION_NAMES),
-        answer or _named(table, "answer", _ANSWER_NAMES),
+        question or named_column(table, "question", QUESTION_NAMES),
+        answer or named_column(table, "answer", _ANSWER_NAMES),
     )
     with renumbered(table.numbers, table.unit):
         cells = table.column(question)
@@ -106,7 +106,7 @@ def read_questions(
     return Questions(stems, texts, answers, sample, {"data": table.name, "limit": limit, "sample_seed": limit and seed})
 
 
-def _named(table: Table, role: str, names: tuple[str, ...]) -> str:
+def named_column(table: Table, role: str, names: tuple[str, ...]) -> str:
     found = [name for name in names if name in table.columns]
     if role not in found and len(found) != 1:
         raise InputError(
@@ -114,6 +114,14 @@ def _named(table: Table, role: str, names: tuple[str, ...]) -> str:
             f"Name one of {listing(found or table.columns, 20)} with {role}= (--{role})."
         )
     return role if role in found else found[0]
+
+
+def has_options(table: Table, question: str, answer: str | None) -> bool:
+    lettered = sum(
+        bool(_OPTION_COLUMN.fullmatch(name))
+        for name in table.columns.keys() - {plain_name(question), plain_name(answer)}
+    )
+    return isinstance(table.column(question)[0], Mapping) or lettered > 1 or any(map(table.columns.get, _LIST_NAMES))
 
 
 def _option_cells(

@@ -1,5 +1,6 @@
 """From a file, a DataFrame, a list or a data set to named columns."""
 
+import ast
 import codecs
 import json
 import re
@@ -98,10 +99,14 @@ def is_empty(cell: Any) -> bool:
 
 
 def parsed(cell: Any) -> Any:
-    """The list or mapping that a cell holds as JSON, as a CSV must; otherwise the cell."""
+    """The list or mapping that a cell holds as JSON or as pandas writes it, as a CSV must; otherwise the cell."""
     if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
         with suppress(ValueError):
             return json.loads(cell)
+        # numpy writes no commas, and Python would join its strings into one.
+        with suppress(ValueError, SyntaxError, TypeError):
+            if repr(value := ast.literal_eval(cell.strip())) == cell.strip():
+                return value
     return cell
 
 

@@ -1,22 +1,20 @@
 """Hidden states for a list of texts: tokenise, look in the store, and run what is missing."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 import xxhash
 
-from layerprobe import workers
 from layerprobe.errors import InputError, RowError, renumbered
 from layerprobe.hooks.activations import Activations
-from layerprobe.hooks.keeping import Arrays, kept
+from layerprobe.hooks.keeping import CHUNK_BATCHES, Arrays, in_chunks, kept
 from layerprobe.hooks.model import Model, load_model
-from layerprobe.hooks.packing import shared_length, tree_order
+from layerprobe.hooks.packing import chunks
 from layerprobe.hooks.runner import Read, Runner
 from layerprobe.hooks.sites import checked_sites, find_taps
 from layerprobe.hooks.tokens import Position, Tokens, tokenize
@@ -25,7 +23,6 @@ from layerprobe.texts import Text
 log = logging.getLogger(__name__)
 
 MAX_TEXTS = 2_000_000
-_CHUNK_BATCHES = 16  # the work that an interruption can lose
 _CHUNK_BYTES = 192 * 2**20
 
 
@@ -73,7 +70,7 @@ def capture(
 
     job = _Job(model, tokens, site_layers)
     keys = job.keys()
-    read = kept(model, store, keys, job.names, job.row_bytes, job.computed)
+    read = kept(model, store, keys, job.names, job.row_bytes, in_chunks("Capturing", job.chunks, job.run))
     settings = model.settings() | {
         "position": str(position) if isinstance(position, str | Integral) else "span",
         "template": template,
@@ -104,34 +101,15 @@ class _Job:
             for ids, span in zip(self.tokens.ids, self.tokens.spans, strict=True)
         ]
 
-    def computed(self, rows: list[int]) -> Iterator[tuple[list[int], Arrays]]:
-        """This rank's share of the rows, a chunk at a time."""
-        chunks = workers.my_share(list(self.chunks(rows)))
-        with workers.progress("Capturing", sum(map(len, chunks)), "text") as bar:
-            for chunk in chunks:
-                yield chunk, self.run(chunk, bar)
-
     def chunks(self, rows: list[int]) -> Iterator[list[int]]:
-        """Each cut depends only on the rows since the last. So a resumed run, or one on more ranks, forms
-        the same batches as an uninterrupted one, and rounds alike."""
-        ids, budget = self.tokens.ids, _CHUNK_BATCHES * self.model.batch_tokens
-        chunk: list[int] = []
-        size = 0
-        for row in tree_order(ids, rows):
-            size += len(ids[row]) - (shared_length(ids[row], ids[chunk[-1]]) if chunk else 0)
-            chunk.append(row)
-            if size >= budget or len(chunk) * self.row_bytes >= _CHUNK_BYTES:
-                yield chunk
-                chunk, size = [], 0
-        if chunk:
-            yield chunk
+        return chunks(self.tokens.ids, rows, CHUNK_BATCHES * self.model.batch_tokens, _CHUNK_BYTES / self.row_bytes)
 
-    def run(self, rows: list[int], bar: Any) -> Arrays:
+    def run(self, rows: list[int], progress: Callable[[float], None]) -> Arrays:
         taps = [tap for site, layers in self.site_layers.items() for tap in find_taps(self.model, site, layers)]
         reads = [Read(sequence, *self.tokens.spans[row]) for sequence, row in enumerate(rows)]
-        runner, done = Runner(self.model, [self.tokens.ids[row] for row in rows], reads), bar.n
+        runner = Runner(self.model, [self.tokens.ids[row] for row in rows], reads)
         with renumbered(rows):
-            values = runner.run(taps, on_progress=lambda share: bar.update(done + round(share * len(rows)) - bar.n))
+            values = runner.run(taps, on_progress=progress)
             arrays = {name: tensor.numpy() for name, tensor in zip(self.names, values, strict=True)}
             for name, array in arrays.items():
                 site, layer = name.split(".")

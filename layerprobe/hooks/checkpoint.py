@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,13 @@ class Checkpoint:
         own = self.adapter and (self.adapter / "tokenizer_config.json").is_file()
         with self._explained():
             return transformers.AutoTokenizer.from_pretrained(self.name if own else self.base, **self._options)
+
+    @cached_property
+    def generation_config(self) -> Any:
+        try:
+            return transformers.GenerationConfig.from_pretrained(self.base, revision=self._options["revision"])
+        except OSError:  # the file is optional
+            return transformers.GenerationConfig.from_model_config(self.config)
 
     def load(self, dtype: torch.dtype, device_map: Any) -> torch.nn.Module:
         architecture = getattr(transformers, (self.config.architectures or [""])[0], None)

@@ -1,11 +1,12 @@
 """One batch through the Hugging Face module: its masks, its stem, and where it starts and stops."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor, nn
 from transformers import DynamicCache
 
@@ -23,10 +24,15 @@ class Stop(Exception):
 class StemCache(DynamicCache):
     """Keeps a stem's keys and values for every batch below it. Hugging Face's own would grow with each."""
 
+    keeps_all = False  # whether it also wants the batches that have no stem
+
     def __init__(self) -> None:
         super().__init__()
         self.stem: dict[int, tuple[KeysOrValues, KeysOrValues]] = {}
         self.length = 0  # 0 while the stem itself runs
+
+    def begin(self, batch: Batch) -> None:
+        self.length = batch.offset
 
     def update(
         self, keys: KeysOrValues, values: KeysOrValues, layer_idx: int, *args: Any, **kwargs: Any
@@ -45,17 +51,20 @@ def forward(model: Model, batch: Batch, cache: StemCache) -> None:
     """Run the model without its head. Hooks take what they need."""
     device = model.device
     inputs: dict[str, Any] = {"input_ids": batch.ids.to(device), "use_cache": False}
-    if batch.is_stem or batch.offset:
-        cache.length = batch.offset
+    if batch.is_stem or batch.offset or cache.keeps_all:
+        cache.begin(batch)
         inputs |= {"past_key_values": cache, "use_cache": True}
     if batch.branches or batch.offset:
-        inputs |= {"position_ids": batch.positions.to(device), "attention_mask": _tree_mask(model, batch)}
+        mask = tree_mask(model, partial(batch.visible, device), int(batch.positions.max()))
+        inputs |= {"position_ids": batch.positions.to(device), "attention_mask": mask}
     else:  # padded on the right, whatever the tokenizer prefers, so that no position moves
         inputs["attention_mask"] = batch.real.long().to(device)
-    try:
+    run_module(model, inputs)
+
+
+def run_module(model: Model, inputs: dict[str, Any]) -> None:
+    with suppress(Stop):
         model.module.base_model(**inputs)
-    except Stop:
-        return
 
 
 def attention_kinds(model: Model) -> list[str]:
@@ -63,15 +72,17 @@ def attention_kinds(model: Model) -> list[str]:
     return getattr(model.config, "layer_types", None) or [kind] * model.n_layers
 
 
-def _tree_mask(model: Model, batch: Batch) -> Tensor | dict[str, Tensor]:
+def tree_mask(
+    model: Model, visible: Callable[[int | None], Bool[Tensor, "row query key"]], last_position: int
+) -> Tensor | dict[str, Tensor]:
     """Additive, as eager attention misreads a boolean mask. It replaces the model's window, so it has one."""
 
     def mask(window: int | None) -> Float[Tensor, "row 1 query key"]:
-        hidden = ~batch.visible(model.device, window)[:, None]
+        hidden = ~visible(window)[:, None]
         return torch.zeros_like(hidden, dtype=model.dtype).masked_fill_(hidden, torch.finfo(model.dtype).min)
 
     kinds = set(attention_kinds(model))
-    if "sliding_attention" not in kinds or batch.positions.max() < model.config.sliding_window:
+    if "sliding_attention" not in kinds or last_position < model.config.sliding_window:
         return mask(None)
     near = mask(model.config.sliding_window)
     return near if len(kinds) == 1 else {"full_attention": mask(None), "sliding_attention": near}
@@ -80,13 +91,18 @@ def _tree_mask(model: Model, batch: Batch) -> Tensor | dict[str, Tensor]:
 @contextmanager
 def inference(model: Model) -> Iterator[None]:
     """No dropout, no gradients and the fastest kernels; afterwards the model is as it was."""
-    module = model.module
-    with ExitStack() as stack:
-        for part in module.modules():
+    with ExitStack() as stack, torch.no_grad(), fastest(model):
+        for part in model.module.modules():
             if part.training:
                 stack.callback(setattr, part, "training", True)
                 part.training = False
-        stack.enter_context(torch.no_grad())
+        yield
+
+
+@contextmanager
+def fastest(model: Model) -> Iterator[None]:
+    module = model.module
+    with ExitStack() as stack:
         stack.enter_context(torch.autocast(model.device.type, enabled=False))  # results say which dtype they are in
         if model.device.type == "cpu":
             keep_freed_memory()

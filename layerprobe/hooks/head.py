@@ -8,7 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from layerprobe.errors import InputError
-from layerprobe.hooks.forward import inference, replaced
+from layerprobe.hooks.forward import fastest, inference, replaced
 from layerprobe.hooks.model import Model
 
 _READS_AT_ONCE = 128  # enough for a matrix product's full rate
@@ -37,18 +37,21 @@ def next_token_log_probabilities(
 ) -> Iterator[Float[Tensor, "some_reads vocabulary"]]:
     """A block of reads at a time. The model's own forward runs, so its logit scaling and soft cap apply."""
     for block in states.split(_READS_AT_ONCE):
-        yield _logits(model, block.to(model.device, model.dtype)).float().log_softmax(-1)
+        with inference(model):
+            logs = log_probabilities(model, block)
+        yield logs
 
 
-def _logits(model: Model, states: Tensor) -> Tensor:
-    unused = [_Decoded(states[None])]
+def log_probabilities(model: Model, states: Float[Tensor, "read d_model"]) -> Float[Tensor, "read vocabulary"]:
+    """All at once, and with gradients if they are on."""
+    unused = [_Decoded(states.to(model.device, model.dtype)[None])]
 
     def decoder(*args: Any, **kwargs: Any) -> _Decoded:
         return unused.pop()
 
-    with inference(model), replaced([model.module.get_decoder()], decoder):
+    with fastest(model), replaced([model.module.get_decoder()], decoder):
         ids = torch.zeros(1, len(states), dtype=torch.long, device=model.device)
         logits = model.module(input_ids=ids, use_cache=False).logits[0]
     if unused:
         raise InputError(f"{model.name} does not call its own decoder, so its head cannot be run apart. Use another.")
-    return logits
+    return logits.float().log_softmax(-1)

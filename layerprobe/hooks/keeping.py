@@ -13,6 +13,8 @@ from layerprobe.hooks.fingerprint import known_shelf, shelf_of
 from layerprobe.hooks.model import Model
 from layerprobe.hooks.store import Selection, Store
 
+CHUNK_BATCHES = 16  # the work that an interruption can lose
+
 Arrays = dict[str, np.ndarray]
 # Given the missing rows, yields this rank's share of them, a few at a time, with their arrays.
 Compute = Callable[[list[int]], Iterator[tuple[list[int], Arrays]]]
@@ -27,6 +29,26 @@ def kept(
         check_memory(len(keys) * row_bytes, "Pass store= (--store) to keep the values on disk.")
         return _in_memory(keys, compute)
     return _in_store(model, Store(store), keys, names, row_bytes, compute).read
+
+
+def in_chunks(
+    description: str,
+    cut: Callable[[list[int]], Iterator[list[int]]],
+    run: Callable[[list[int], Callable[[float], None]], Arrays],
+) -> Compute:
+    """Runs this rank's share of the chunks under a progress bar. ``run`` reports the share of a chunk that is done."""
+
+    def compute(rows: list[int]) -> Iterator[tuple[list[int], Arrays]]:
+        def advance(share: float) -> None:
+            bar.update(done + round(share * len(chunk)) - bar.n)
+
+        chunks, done = workers.my_share(list(cut(rows))), 0
+        with workers.progress(description, sum(map(len, chunks)), "text") as bar:
+            for chunk in chunks:
+                yield chunk, run(chunk, advance)
+                done += len(chunk)
+
+    return compute
 
 
 def _in_memory(keys: list[bytes], compute: Compute) -> Callable[[str], np.ndarray]:

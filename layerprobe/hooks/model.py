@@ -39,7 +39,7 @@ class Model:
         if tokenizer is None or len(tokenizer) <= len(tokenizer.all_special_ids):
             raise InputError(f"Found no tokenizer for {name}. Save one beside it, or pass tokenizer=.")
         self.name, self.tokenizer, self.checkpoint = name, tokenizer, checkpoint
-        self._config = config
+        self._config, self.chosen_device = config, device  # known before the weights load
         self.n_layers: int = self.config.num_hidden_layers
         self._load, self._dtype, self._block_path = load, dtype, blocks
         # About where matrix products reach their full rate. Halved when a GPU runs out of memory.
@@ -93,6 +93,14 @@ class Model:
         if limit is not None and limit - self.tokenizer.model_max_length == 2:
             return limit - 2  # RoBERTa's family reserves two positions
         return limit
+
+    @property
+    def end_tokens(self) -> list[int]:
+        """The ids that end a turn: the tokenizer's, and any that the model lists for generation."""
+        lazy = self.checkpoint and not self.loaded
+        settings = self.checkpoint.generation_config if lazy else getattr(self.module, "generation_config", None)  # type: ignore[union-attr]
+        listed = getattr(settings, "eos_token_id", None)
+        return sorted({self.tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])} - {None})
 
     def checked_layers(self, layers: int | Iterable[int] | None) -> tuple[int, ...]:
         """Sorted layer numbers. ``None`` is all of them, and -1 the last."""

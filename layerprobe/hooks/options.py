@@ -1,21 +1,24 @@
 """The log-probability of each option that may follow a prompt."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 import torch
+import xxhash
 from jaxtyping import Float
 
 from layerprobe.errors import RowError, renumbered
 from layerprobe.hooks.head import check_predicts_tokens, next_token_log_probabilities
+from layerprobe.hooks.keeping import CHUNK_BATCHES, Arrays, in_chunks, kept
 from layerprobe.hooks.model import Model
-from layerprobe.hooks.packing import shared_length
+from layerprobe.hooks.packing import chunks, shared_length
 from layerprobe.hooks.runner import Edit, Read, Runner
 from layerprobe.hooks.sites import find_taps
-from layerprobe.hooks.tokens import Ids, encoded, render_chat
-from layerprobe.texts import Text, check_texts
+from layerprobe.hooks.tokens import Ids, open_ended, rendered_prompts
+from layerprobe.texts import Text
 
 
 @dataclass(frozen=True)
@@ -39,18 +42,12 @@ def tokenize_options(model: Model, prompts: Sequence[Text], options: Sequence[Se
 
     If an option merges with the prompt's last token, that token is scored as part of every option.
     """
-    check_texts(prompts)
-    chat = not isinstance(prompts[0], str)
-    # A reasoning model would otherwise open its thoughts, and not answer.
-    texts = [p if isinstance(p, str) else render_chat(model.tokenizer, p, enable_thinking=False) for p in prompts]
+    texts, chat = rendered_prompts(model, prompts)
     gap = "" if chat else " "
     wholes = [
         whole for text, own in zip(texts, options, strict=True) for whole in (text, *(text + gap + o for o in own))
     ]
-    # Without any end token that the tokenizer adds.
-    sequences = (
-        ids[: len(np.trim_zeros(np.logical_not(added), "b"))] for ids, _, added in encoded(model, wholes, chat)
-    )
+    sequences = open_ended(model, wholes, chat)
     choices = []
     for own in options:
         prompt, *continued = islice(sequences, 1 + len(own))
@@ -62,10 +59,27 @@ def tokenize_options(model: Model, prompts: Sequence[Text], options: Sequence[Se
     return choices
 
 
-class OptionScorer:
-    """Options share their question's tokens, and questions share none, so an edit can treat each on its own."""
+def score_options(
+    model: Model, choices: Sequence[Choice], store: str | Path | None = None
+) -> Float[np.ndarray, "question width+1"]:
+    """The unchanged model's scores, as :meth:`OptionScorer.run` gives them."""
+    width, prompts = max(len(choice.options) for choice in choices), [choice.prompt for choice in choices]
 
-    def __init__(self, model: Model, choices: Sequence[Choice]) -> None:
+    def run(rows: list[int], progress: Callable[[float], None]) -> Arrays:
+        with renumbered(rows):
+            scores = OptionScorer(model, [choices[row] for row in rows], apart=False).run(width)
+        progress(1)
+        return {"option_scores": scores}
+
+    keys = [xxhash.xxh3_128_digest(choice.content(), seed=width) for choice in choices]
+    compute = in_chunks("Scoring", lambda rows: chunks(prompts, rows, CHUNK_BATCHES * model.batch_tokens), run)
+    return kept(model, store, keys, ["option_scores"], 4 * (width + 1), compute)("option_scores")
+
+
+class OptionScorer:
+    """Options share their question's tokens. Questions kept ``apart`` share none, so an edit can tell them apart."""
+
+    def __init__(self, model: Model, choices: Sequence[Choice], apart: bool = True) -> None:
         check_predicts_tokens(model)
         self.model, self.choices = model, choices
         self.ids: list[Ids] = []
@@ -84,7 +98,7 @@ class OptionScorer:
                     self.ids.append(np.concatenate([choice.prompt, tokens[:-1]]))
                     self.owners.append(question)
         self._terms = np.array(terms).T
-        self._runner = Runner(model, self.ids, reads, self.owners)
+        self._runner = Runner(model, self.ids, reads, self.owners if apart else None)
 
     def run(self, width: int, edits: Sequence[Edit] = (), resume_at: int = 0) -> Float[np.ndarray, "question width+1"]:
         """Each option's summed log-probability, -inf where there is none, and last that of the likeliest next token."""

@@ -119,6 +119,26 @@ def shared_length(first: Ids, second: Ids) -> int:
     return int(differs.argmax()) if differs.any() else length
 
 
+def chunks(
+    ids: Sequence[Ids], members: Sequence[int], budget: int, most: float = math.inf, extra: int = 0
+) -> Iterator[list[int]]:
+    """Stretches of the prefix tree with about ``budget`` tokens, counting ``extra`` for each sequence.
+
+    Each cut depends only on the sequences since the last. So a resumed run, or one on more ranks, forms
+    the same batches as an uninterrupted one, and rounds alike.
+    """
+    chunk: list[int] = []
+    size = 0
+    for member in tree_order(ids, members):
+        size += extra + len(ids[member]) - (shared_length(ids[member], ids[chunk[-1]]) if chunk else 0)
+        chunk.append(member)
+        if size >= budget or len(chunk) >= most:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
+
+
 def packed(
     ids: Sequence[Ids], members: Sequence[int], owners: Sequence[int] | None, d_model: int, budget: int
 ) -> list[Group]:

@@ -1,6 +1,5 @@
 """The one runner: these token sequences, with these edits, read at these places."""
 
-import inspect
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -17,17 +16,14 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from layerprobe.errors import InputError, RowError
-from layerprobe.hooks.forward import StemCache, Stop, attention_kinds, forward, inference, replaced
+from layerprobe.hooks.forward import StemCache, Stop, fastest, forward, inference, replaced
 from layerprobe.hooks.model import Model
 from layerprobe.hooks.packing import Batch, Group, Row, packed, padded
 from layerprobe.hooks.sites import Tap
 from layerprobe.hooks.tokens import Ids
+from layerprobe.hooks.vetting import agrees, checked_tap, may_pack, rope_switch
 
 log = logging.getLogger(__name__)
-
-# Relative error of a token's state, a few blocks in. Rounding stays below it; a wrong layout is far above.
-_TOLERANCE = {torch.bfloat16: 0.1, torch.float16: 0.03}
-_FLOAT32_TOLERANCE = 5e-5
 
 
 class Read(NamedTuple):
@@ -76,21 +72,31 @@ class Runner:
         edits: Sequence[Edit] = (),
         *,
         resume_at: int = 0,
+        cache: StemCache | None = None,
         on_progress: Callable[[float], None] = lambda share: None,
     ) -> list[Float[Tensor, "read width"]]:
         """Each tap's value at each read, in float32 on the CPU.
 
         With ``resume_at``, the unedited input of that layer is kept, and this run and later ones
         start from it. Ask for layers in rising order: only one layer's input is held at a time.
+        Whoever passes a ``cache`` to be filled also deals with running out of memory.
         """
         assert all(edit.first_layer >= resume_at for edit in edits)
         while True:
             try:
                 with inference(self.model):
                     self._advance(resume_at)
-                    return self._run(self.batches, taps, edits, on_progress)
+                    return self._run(self.batches, taps, edits, on_progress, cache)
             except torch.OutOfMemoryError:
+                if cache is not None:
+                    raise
                 self._shrink()
+
+    def run_with_gradients(self, tap: Tap) -> Float[Tensor, "read width"]:
+        """For training: dropout is on wherever the caller has switched it on."""
+        batches = self.batches
+        with fastest(self.model):
+            return self._run(batches, [tap])[0]
 
     def _run(
         self,
@@ -98,9 +104,10 @@ class Runner:
         taps: Sequence[Tap],
         edits: Sequence[Edit] = (),
         on_progress: Callable[[float], None] = lambda share: None,
+        cache: StemCache | None = None,
     ) -> list[Tensor]:
         sums: dict[int, Tensor] = {}
-        cache, done = StemCache(), np.cumsum([batch.ids.numel() for batch in batches])
+        cache, done = StemCache() if cache is None else cache, np.cumsum([batch.ids.numel() for batch in batches])
         for number, batch in enumerate(batches):
             reads, slots, offsets = self._gather_plan(batch)
             pooled = self._pass(number, batch, cache, taps, edits, partial(_summed, batch, slots, offsets))
@@ -184,15 +191,12 @@ class Runner:
 
     def _plan(self) -> list[Batch]:
         """Packed batches where they save work and pass the check, and padded ones otherwise."""
-        model, budget = self.model, self.model.batch_tokens
-        # Past this length LongRoPE changes the frequencies for a whole batch, shared prefixes included.
-        rope = getattr(model.config, "rope_parameters", None) or {}
-        switch = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else np.inf
+        model, budget, switch = self.model, self.model.batch_tokens, rope_switch(self.model)
         short = [sequence for sequence, ids in enumerate(self.ids) if len(ids) <= switch]
         long = [sequence for sequence, ids in enumerate(self.ids) if len(ids) > switch]
 
         groups = [padded(self.ids, short)]
-        if short and _may_pack(model):
+        if short and may_pack(model):
             # Attention looks back only (the check confirms it), so tokens after the last read are idle.
             needed = [
                 ids[: max((self.reads[read].stop for read in self._reads_of[sequence]), default=1)]
@@ -214,41 +218,21 @@ class Runner:
         rows = [(group.stem, row) for group in groups for row in group.rows]
         widest = max(rows, key=lambda pair: (pair[1].branches, pair[1].width))
         deepest = max(rows, key=lambda pair: pair[0] + max(map(len, pair[1].paths.values())))
-        kinds = attention_kinds(self.model)
-        depth = max(min(2, self.model.n_layers - 1), *map(kinds.index, kinds))
-        try:
-            error = max(self._packing_error(*pair, depth) for pair in {id(p): p for p in (widest, deepest)}.values())
-        except torch.OutOfMemoryError:
-            raise
-        except (RuntimeError, ValueError, TypeError, IndexError, KeyError, AttributeError) as refusal:
-            log.debug("Not packing: the model refused (%s).", refusal)
-            return False
-        log.debug("Packed and unpacked states differ by %.1e.", error)
-        return error <= _TOLERANCE.get(self.model.dtype, _FLOAT32_TOLERANCE)
+        hardest = {id(pair): pair for pair in (widest, deepest)}.values()
+        return all(agrees(self.model, partial(self._together_and_alone, *pair)) for pair in hardest)
 
-    def _packing_error(self, stem: int, row: Row, depth: int) -> float:
+    def _together_and_alone(self, stem: int, row: Row) -> tuple[Tensor, Tensor]:
         longest = max(row.paths, key=lambda sequence: len(row.paths[sequence]))
         chosen = list({longest, next(reversed(row.paths))})  # the last lies furthest from its ancestors
         reads = [Read(s, token, token + 1) for s in chosen for token in range(stem + len(row.paths[s]))]
-        runner, taps = Runner(self.model, self.ids, reads), [Tap(self.model.blocks[depth])]
+        runner, taps = Runner(self.model, self.ids, reads), [checked_tap(self.model)]
         budget = self.model.batch_tokens
         with inference(self.model):
             # The tree mask even for a lone sequence: that is what exposes attention that looks ahead.
             batches = Group([row], stem).batches(self.ids, budget)
             (together,) = runner._run([replace(batch, branches=not batch.is_stem) for batch in batches], taps)
             (alone,) = runner._run(list(padded(self.ids, chosen).batches(self.ids, budget)), taps)
-        return float(((together - alone).norm(dim=1) / alone.norm(dim=1).clamp_min(1e-30)).nan_to_num(1).max())
-
-
-def _may_pack(model: Model) -> bool:
-    """Packing needs tokens to meet only in causal attention, at the positions in ``position_ids``."""
-    return (
-        "position_ids" in inspect.signature(model.module.base_model.forward).parameters
-        and set(attention_kinds(model)) <= {"full_attention", "sliding_attention"}
-        and all(getattr(part, "is_causal", True) for part in model.blocks[0].modules())
-        and not getattr(model.config, "alibi", False)
-        and not getattr(model.module, "_is_stateful", False)
-    )
+        return together, alone
 
 
 def _summed(batch: Batch, slots: Tensor, offsets: Tensor, states: Tensor) -> Float[Tensor, "read width"]:

@@ -97,6 +97,19 @@ def render_chat(tokenizer: Any, messages: Messages, **variables: Any) -> str:
         raise InputError(f"The chat template refused the messages ({first_line(error)}).") from error
 
 
+def rendered_prompts(model: Model, prompts: Sequence[Text]) -> tuple[list[str], bool]:
+    """Prompts to be answered at once, as strings, and whether they were chats."""
+    check_texts(prompts)
+    # A reasoning model would otherwise open its thoughts, and not answer.
+    texts = [p if isinstance(p, str) else render_chat(model.tokenizer, p, enable_thinking=False) for p in prompts]
+    return texts, not isinstance(prompts[0], str)
+
+
+def open_ended(model: Model, texts: list[str], chat: bool) -> Iterator[Ids]:
+    """Each text's ids, without any end token that the tokenizer adds."""
+    return (ids[: len(np.trim_zeros(np.logical_not(added), "b"))] for ids, _, added in encoded(model, texts, chat))
+
+
 def takes_system_message(tokenizer: Any) -> bool:
     """Some templates refuse one, and some drop it."""
     try:
