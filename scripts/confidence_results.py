@@ -26,13 +26,13 @@ def trivia(run, data):
 
 def mmlu(format, run, data):
     quiz = lp.read_quiz(sorted(data.glob("mmlu/test/*.csv")))
-    short = replace(quiz.take(quiz.rows.question.str.len().to_numpy() <= 200), name="MMLU").sample(1200, seed=0)
+    short = replace(quiz.take(quiz.rows.question.str.len().to_numpy() <= 200), name="MMLU").sample(1000, seed=0)
     yield f"mmlu-{format}", run("360M", short, format=format, methods=ALL)
 
 
 def curves(size, run, data):
     pool = replace(lp.read_quiz([data / name for name in TRIVIA + OTHERS]), name="TriviaQA, NQ, PopQA, HotpotQA")
-    run = partial(run, size, pool, test=pool.sample(800, seed=0), validation_size=400, repeats=1)
+    run = partial(run, size, pool, test=pool.sample(700, seed=0), validation_size=300, repeats=1)
     baselines, sizes = ["zero_shot", "sampling"], [100, 300, 1000, 3000, 10_000]
     yield f"probes-{size}", run(methods=[*baselines, "probe", "layer_probe"], sizes=sizes)
     yield f"lora-{size}", run(methods=[*baselines, "lora_prompt"], sizes=sizes[:3])

@@ -111,7 +111,7 @@ def _heat_map(figure: Figure, ax: Axes, by_layer: pd.DataFrame, label: str, **sc
     image = ax.imshow(
         by_layer.reindex(columns=layers), cmap="cividis", origin="lower", aspect="auto", extent=extent, **scale
     )
-    figure.colorbar(image, ax=ax, label=label)
+    figure.colorbar(image, ax=ax, label=label, format="{x:g}")  # our style would not render math text
     whole_ticks(ax.xaxis)
     ax.grid(False)
     ax.set(xlabel="Layer")

@@ -43,10 +43,11 @@ class RoutingResult(Result):
             )
         if count := (self.table.metric == "accuracy_vs_top_k_joint").sum():
             where = f" in layers {ranges(self.settings['layers'])} together" * self.settings["together"]
+            gaps = self.table.value[self.table.metric == "accuracy_vs_top_k_joint"]
             text += (
-                " Of {} sample_k settings{}, by paired 95% intervals that allow for their number, {} lower accuracy "
-                "and {} raise it; {} lower ECE and {} raise it."
-            ).format(count, where, *moves("accuracy_vs_top_k"), *moves("ece_vs_top_k"))
+                " The {} sample_k settings{} move accuracy by {:+.3f} to {:+.3f}. By paired 95% intervals that allow "
+                "for their number, {} clearly lower it and {} raise it; {} lower ECE and {} raise it."
+            ).format(count, where, gaps.min(), gaps.max(), *moves("accuracy_vs_top_k"), *moves("ece_vs_top_k"))
             text += f" {moves('ece_vs_scaled')[0]} beat output temperature scaling on ECE." * (len(scaled) > 0)
         return text
 
