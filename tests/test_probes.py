@@ -47,6 +47,16 @@ def test_probabilities_match_tightly_converged_scikit_learn(rows, units, classes
     assert np.abs(ours.predict_proba(X) - theirs.predict_proba(X.astype(float))).max() < 1e-3
 
 
+@pytest.mark.filterwarnings("error::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize("classes", [2, 4])
+def test_classes_that_lie_far_apart_converge_too(classes):
+    chance, y = np.random.default_rng(0), np.arange(300) % classes
+    X = chance.normal(size=(300, 200)) + chance.normal(size=(classes, 200))[y]
+    ours, theirs = lp.LogisticProbe().fit(X, y), make_pipeline(StandardScaler(), tight(100)).fit(X, y)
+    between = (X[1:] + X[:-1]) / 2  # where the probabilities are not saturated
+    assert ours.C_ == 100 and np.abs(ours.predict_proba(between) - theirs.predict_proba(between)).max() < 1e-3
+
+
 @pytest.mark.parametrize(("seed", "classes"), [(0, 2), (1, 2), (2, 3), (3, 4)])
 def test_the_penalty_and_inner_predictions_are_those_of_cross_validation(seed, classes):
     X, y = problem(250, 30 + 50 * seed, classes, seed)

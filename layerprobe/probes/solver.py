@@ -88,18 +88,18 @@ def solve(
     solution, converged = start.clone(), torch.zeros_like(inverse_penalties, dtype=torch.bool)
     active = torch.arange(start.shape[1], device=start.device)
     weights, margins = start.clone(), design.margins(start)
-    probabilities, calm = _probabilities(margins), torch.zeros_like(inverse_penalties)
+    residuals, calm = _residuals(margins, targets), torch.zeros_like(inverse_penalties)
     step, previous = torch.zeros_like(start), torch.zeros_like(start)
     for _ in range(MAX_ITERATIONS):
-        gradient = design.gradient((probabilities - targets).mul_(rows)).addcmul_(ridge, weights)
-        spread = (1 - probabilities).mul_(probabilities).mul_(rows)
+        gradient = design.gradient(counted := residuals * rows).addcmul_(ridge, weights)
+        spread = (1 - 2 * targets).sub(residuals).mul_(counted)  # p (1 - p), whichever the target
         descent = design.preconditioned(gradient, spread.mean((2, 3), keepdim=True), penalty)
         change = gradient - previous
         momentum = (_dot(descent, change) / _dot(step, change)).nan_to_num(0, 0, 0).clamp_min(0)
         direction = momentum * step - descent  # Hestenes-Stiefel
 
         line = _Line(margins, design.margins(direction), targets, rows, ridge * direction, weights, direction)
-        length, margins, probabilities = line.minimum(probabilities, _dot(gradient, direction))
+        length, margins, residuals = line.minimum(residuals, _dot(gradient, direction))
         step, previous = length * direction, gradient
         weights += step
 
@@ -109,8 +109,8 @@ def solve(
         if not unfinished.all():  # go on without the columns that have converged in every design
             solution[:, active], converged[:, active] = weights, calm >= 2
             active = active[unfinished]
-            state = weights, margins, probabilities, step, previous, calm, rows, penalty, ridge
-            weights, margins, probabilities, step, previous, calm, rows, penalty, ridge = (
+            state = weights, margins, residuals, step, previous, calm, rows, penalty, ridge
+            weights, margins, residuals, step, previous, calm, rows, penalty, ridge = (
                 part[:, unfinished] for part in state
             )
             if not len(active):
@@ -142,35 +142,41 @@ class _Line:
         self.margins, self.shift, self.targets, self.counted = margins, shift, targets, shift * rows
         self.ridge_slope, self.ridge_curvature = _dot(pull, weights), _dot(pull, direction)
 
-    def minimum(self, probabilities: Margins, first_slope: PerColumn) -> tuple[PerColumn, Margins, Margins]:
+    def minimum(self, residuals: Margins, first_slope: PerColumn) -> tuple[PerColumn, Margins, Margins]:
         """Newton's method on the slope, bisecting when it leaves the bracket."""
         length, slope = torch.zeros_like(first_slope), first_slope
         low, high = torch.full_like(length, -torch.inf), torch.full_like(length, torch.inf)
         searching = torch.ones_like(length, dtype=torch.bool)
         for _ in range(20):
             low, high = torch.where(slope < 0, length, low), torch.where(slope > 0, length, high)
-            newton = length - (slope / self._curvature(probabilities)).nan_to_num(0, 0, 0)
+            newton = length - (slope / self._curvature(residuals)).nan_to_num(0, 0, 0)
             guess = torch.where((newton < low) | (newton > high), (low + high) / 2, newton)
             length = torch.where(searching, guess, length)
             margins = torch.addcmul(self.margins, length, self.shift)
-            probabilities = _probabilities(margins)
-            slope = _dot(probabilities - self.targets, self.counted)
+            residuals = _residuals(margins, self.targets)
+            slope = _dot(residuals, self.counted)
             slope += self.ridge_slope + length * self.ridge_curvature
             # Over a short step the objective is quadratic, and what is left of the slope is rounding.
             long = length.abs() * self.shift.abs().amax((2, 3), keepdim=True) > 0.05
             searching = long & (slope.abs() > 0.1 * first_slope.abs())
             if not searching.any():
                 break
-        return length, margins, probabilities
+        return length, margins, residuals
 
-    def _curvature(self, probabilities: Margins) -> PerColumn:
+    def _curvature(self, residuals: Margins) -> PerColumn:
+        probabilities = residuals + self.targets
         weighted = probabilities * self.shift
         mean = weighted if weighted.shape[2] == 1 else weighted.sum(2, keepdim=True)
-        return _dot(probabilities * self.counted, self.shift - mean).clamp_min(0) + self.ridge_curvature
+        return _dot(probabilities.mul_(self.counted), self.shift - mean).clamp_min(0) + self.ridge_curvature
 
 
-def _probabilities(margins: Margins) -> Margins:
-    return margins.sigmoid() if margins.shape[2] == 1 else margins.softmax(2)
+def _residuals(margins: Margins, targets: Float[Tensor, "output example"]) -> Margins:
+    """Probabilities minus targets. Plain ``p - 1`` is mostly rounding where the classes separate, and never settles."""
+    if margins.shape[2] == 1:
+        signs = 1 - 2 * targets
+        return (margins * signs).sigmoid_().mul_(signs)
+    residuals = margins.softmax(2).sub_(targets)
+    return residuals.addcmul_(targets, residuals.sum(2, keepdim=True), value=-1)
 
 
 def _dot(first: Tensor, second: Tensor) -> PerColumn:
