@@ -30,7 +30,7 @@ def linear(
     if torch.is_grad_enabled() and inputs.requires_grad:
         return _Frozen.apply(inputs, weight, bias)
     if inputs.is_cpu and inputs.ndim == 2 and (rows := len(inputs)) > 4 * _ROWS and rows % _ROWS:
-        # oneDNN compiles a kernel for each shape, and an expert gets another number of tokens every time.
+        # oneDNN compiles and keeps a kernel for each shape, and each batch or expert has another number of tokens.
         return linear(F.pad(inputs, (0, 0, 0, -rows % _ROWS)), weight, bias)[:rows]
     suits = (
         inputs.is_cpu
@@ -61,6 +61,9 @@ class FastLinear(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         if func is F.linear and not kwargs:
+            inputs, *rest = args
+            if inputs.ndim == 3:  # as rows, so that their number is rounded up
+                return linear(inputs.flatten(0, 1), *rest).unflatten(0, inputs.shape[:2])
             return linear(*args)
         if func is torch.addmm and not kwargs and args[0].ndim == 1:  # GPT-2's Conv1D
             bias, inputs, weight = args

@@ -1,5 +1,6 @@
 """Sharing work among the ranks of a launcher and the cores of a machine, with a progress bar."""
 
+import gc
 import multiprocessing
 import os
 import sys
@@ -22,6 +23,9 @@ from layerprobe.kernels import keep_freed_memory
 Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
 
+_LARGE_LAYER = 48 * 2**20
+_FIT_MEMORY = 4 * 2**30  # for the layers that are fitted side by side
+_COPIES = 5  # of a layer, while it is fitted
 _ENOUGH_PROCESSES = 4  # fewer, of one thread each, lose to one process on all of a large machine's cores
 _RANKS: ContextVar[Any] = ContextVar("ranks", default=None)
 
@@ -103,6 +107,11 @@ def my_share(items: Sequence[Item]) -> Sequence[Item]:
     return items if state is None else items[state.process_index :: state.num_processes]
 
 
+def layers_at_once(layer_bytes: int, device: torch.device) -> int:
+    """How many to fit side by side. A GPU, or a large layer, keeps all the cores busy by itself."""
+    return 1 if device.type != "cpu" or layer_bytes > _LARGE_LAYER else _FIT_MEMORY // (_COPIES * layer_bytes)
+
+
 def share(
     work: Callable[[Item], Outcome], items: Sequence[Item], description: str, unit: str, side_by_side: int = 1
 ) -> list[Outcome]:
@@ -139,6 +148,7 @@ def _mapped(work: Callable[[Item], Outcome], items: Sequence[Item], side_by_side
 
     # A DataLoader's workers inherit `work` without a copy, and exit when this process is killed.
     options: dict[str, Any] = {"multiprocessing_context": "fork", "generator": torch.Generator()}
+    options["worker_init_fn"] = lambda _: gc.freeze()  # a collection would touch, and so copy, every shared object
     for message in DataLoader(cast(Any, items), None, num_workers=processes, collate_fn=in_child, **options):
         if isinstance(outcome := cloudpickle.loads(message), InputError):
             raise outcome

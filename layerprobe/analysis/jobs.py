@@ -42,6 +42,8 @@ def sweep_examples(
         model = load_model(**loading, lazy=True)
         if fitting["sample_k"] and capturing["site"] != "z":  # the heads together may be wider
             fitting["sample_k"].check_width(model.config.hidden_size)
-        result = sweep(capture(model, examples.texts, **capturing), examples, **fitting)
+        activations = capture(model, examples.texts, **capturing)
+        del model  # fitting has a use for its memory
+        result = sweep(activations, examples, **fitting)
     result.save(out)
     return result

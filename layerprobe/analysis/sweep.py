@@ -27,8 +27,6 @@ from layerprobe.texts import as_string
 log = logging.getLogger(__name__)
 
 _PROJECTED = 1500  # examples in the 2-D projection
-_FIT_MEMORY = 3 * 2**30  # for the layers that are fitted side by side
-_COPIES = 4  # of a layer, while it is fitted
 
 
 def sweep(
@@ -122,7 +120,7 @@ def sweep(
     units = variants.features(acts.layers[0]).shape[1]
     if sample_k:
         sample_k.check_width(units)
-    side_by_side = _FIT_MEMORY // (_COPIES * 4 * len(acts) * units) if target.type == "cpu" else 1
+    side_by_side = workers.layers_at_once(4 * len(acts) * units, target)
     fitted = workers.share(variants.at_layer, acts.layers, "Fitting", "layer", side_by_side)
     outcomes = dict(zip(acts.layers, fitted, strict=True))
 

@@ -59,11 +59,10 @@ class Variants:
     seed: int
 
     def at_layer(self, layer: int) -> LayerOutcome:
-        features = self.features(layer)
         fits: dict[str, list[Fit]] = {}
         best_units = []
         for split in self.protocol.splits:
-            scaling, train, test = _standardised(features, split)
+            scaling, train, test = _standardised(self.features(layer), split)  # read again, to hold a copy less
             labels = self.protocol.labels[split.train]
             fit = self._fit(train[None, None], test[None], labels, split.folds)
             fits.setdefault("probe", []).append(replace(fit, estimator=_behind(scaling, fit.estimator)))
@@ -78,7 +77,7 @@ class Variants:
                 fit = self._fit(train[None, None], test[None], labels, split.folds)
                 fits.setdefault("shuffled", []).append(replace(fit, estimator=None))
         conditions = [self.scored(variant, layer, fitted) for variant, fitted in fits.items()]
-        return LayerOutcome(conditions, best_units, _projection(features[self.projected]))  # type: ignore[arg-type]
+        return LayerOutcome(conditions, best_units, _projection(self.features(layer)[self.projected]))  # type: ignore[arg-type]
 
     def across_layers(self, outcomes: dict[int, LayerOutcome], texts: Sequence[str] | None) -> Iterator[Condition]:
         splits, labels = self.protocol.splits, self.protocol.labels
@@ -99,7 +98,7 @@ class Variants:
 
     def features(self, layer: int) -> Float[Tensor, "example unit"]:
         features = self.read(layer).detach().flatten(1).to(self.device, torch.float32)
-        if not (finite := features.abs().amax(1).isfinite()).all():
+        if not (finite := features.amax(1).isfinite() & features.amin(1).isfinite()).all():
             remedy = "Capture in bfloat16 or float32, which do not overflow, or remove those rows."
             raise RowError(f"Non-finite activations at layer {layer}", np.flatnonzero(~finite.cpu()), remedy)
         return features

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
-import psutil
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float
@@ -158,8 +157,8 @@ class LayerProbe(Method):
             fit.estimator.unscaled(scaling)
             return fit
 
-        device, layer_bytes = answers.model.chosen_device, answers.activations["resid_post"].layer(0).nbytes
-        room = psutil.virtual_memory().available // (8 * layer_bytes) if device.type == "cpu" else 1
+        device = answers.model.chosen_device
+        room = workers.layers_at_once(answers.activations["resid_post"].layer(0).nbytes, device)
         fits = workers.share(fitted, range(answers.model.n_layers), "Fitting", "layer", room)
         return {
             "coef": np.concatenate([fit.estimator.coef_ for fit in fits]),
