@@ -26,7 +26,7 @@ def trivia(run, data):
 
 def mmlu(format, run, data):
     quiz = lp.read_quiz(sorted(data.glob("mmlu/test/*.csv")))
-    short = replace(quiz.take(quiz.rows.question.str.len().to_numpy() <= 200), name="MMLU").sample(1000, seed=0)
+    short = replace(quiz.take(quiz.rows.question.str.len().to_numpy() <= 200), name="MMLU").sample(800, seed=0)
     yield f"mmlu-{format}", run("360M", short, format=format, methods=ALL)
 
 

@@ -1,7 +1,9 @@
 """Each confidence method against plain Hugging Face or a planted signal, and the study around them."""
 
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -373,3 +375,13 @@ def test_what_the_model_cannot_do_is_explained(llama):
         lp.confidence(llama, planted())
     with pytest.raises(lp.InputError, match="40 test answers, 0 are right"):
         lp.confidence(llama, planted()[["question", "answer"]], methods="logits", max_new_tokens=2)
+
+
+def test_version_1_still_opens_and_gives_the_same_confidences(tmp_path):
+    folder = shutil.copytree(Path(__file__).with_name("fixtures") / "confidence-v1", tmp_path / "old")
+    old, model = lp.load_result(folder / "result"), lp.load_model(folder / "model")
+    assert len(list(old.pictures())) == 3
+    tested = old.answers.query("split == 'test'")
+    for estimator in (old.estimator("layer_probe", model=model), lp.load_estimator(folder / "estimator", model)):
+        wanted = old.predictions.confidence[old.predictions.method == estimator.method.name]
+        assert np.allclose(estimator.ask(tested.text, responses=tested.response).confidence, wanted, atol=1e-4)
