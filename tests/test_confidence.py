@@ -384,4 +384,5 @@ def test_version_1_still_opens_and_gives_the_same_confidences(tmp_path):
     tested = old.answers.query("split == 'test'")
     for estimator in (old.estimator("layer_probe", model=model), lp.load_estimator(folder / "estimator", model)):
         wanted = old.predictions.confidence[old.predictions.method == estimator.method.name]
-        assert np.allclose(estimator.ask(tested.text, responses=tested.response).confidence, wanted, atol=1e-4)
+        found = estimator.ask(tested.text, responses=tested.response).confidence
+        assert np.allclose(found - 0.5, wanted - 0.5, rtol=1e-3, atol=0)  # so small a model hardly leaves 0.5
