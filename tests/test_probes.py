@@ -128,3 +128,9 @@ def test_partitions_keep_groups_whole_and_classes_in_proportion(seed):
 
 def test_rows_linked_through_other_rows_are_one_group():
     assert linked_groups(4, ["a", "a", "b", "c"], [1, 2, 2, 3]).tolist() == [0, 0, 0, 1]
+
+
+def test_rows_without_a_mistake_leave_the_temperature_alone():
+    logits = np.array([[2.0, 0.0]] * 10)
+    assert fit_temperature(logits, np.zeros(10, dtype=int)) == 1
+    assert fit_temperature(logits, np.arange(10) // 9) == pytest.approx(2 / np.log(9), rel=1e-3)

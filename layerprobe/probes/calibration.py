@@ -18,6 +18,8 @@ def scaled(logits: Float[np.ndarray, "example class"], temperature: float | np.n
 
 def fit_temperature(logits: Float[np.ndarray, "example class"], labels: Int[np.ndarray, " example"]) -> float:
     """The temperature between e^-5 and e^5 of least log loss. Give it rows that were held out."""
+    if (logits.argmax(1) == labels).all():  # the loss then falls all the way to a certainty that nothing supports
+        return 1.0
     logits = np.asfortranarray(logits)  # sums over a few classes are far faster across columns
     found = minimize_scalar(lambda t: log_loss(scaled(logits, np.exp(t)), labels), bounds=(-5, 5))
     return float(np.exp(found.x))
