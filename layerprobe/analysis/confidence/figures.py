@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
+from matplotlib.ticker import FixedLocator
 
 from layerprobe.analysis.metrics import risk_coverage
 from layerprobe.analysis.style import COLOURS, LABELS, MARKERS, draw, legend_below, panels, series_style
@@ -83,8 +84,9 @@ def plot_sizes(
                 if len(values := table.value[(table.method == baseline) & (table.metric == metric)]):
                     ax.axhline(values.mean(), label=baseline, color=colour, dashes=dashes)
             ax.set(xlabel="Training answers", ylabel=_PANELS[metric], xscale="log")
+            ax.xaxis.set_major_locator(FixedLocator(sorted(set(trained["size"])), nbins=6))
             ax.xaxis.set_major_formatter("{x:,.0f}")
-            ax.tick_params("x", which="minor", labelbottom=False)
+            ax.minorticks_off()
         title = "Bands: the range of the repeats" if repeated else "Bands: 95% bootstrap intervals over test questions"
         legend_below(figure, axes, 3, title=title)
     return figure
