@@ -4,7 +4,7 @@ import tempfile
 
 import numpy as np
 import torch
-from common import MODEL, cities, describe_machine, parser, show, timed, trec
+from common import MODEL, cities, describe_machine, parser, random_7b, show, timed, trec
 from joblib import Parallel, delayed, parallel_config
 from sklearn.linear_model import LogisticRegression, LogisticRegressionCV
 from sklearn.model_selection import PredefinedSplit
@@ -37,19 +37,25 @@ def converged(train, labels, C, test):
     return fit.predict_proba(scaler.transform(test))
 
 
-def batched(train, labels, folds, test):
-    train, test = torch.from_numpy(train), torch.from_numpy(test)
+def batched(train, labels, folds, test, device):
+    train, test = torch.from_numpy(train).to(device), torch.from_numpy(test).to(device)
     scaling = Scaling.of(train)
     fit = cross_fit(lp.LogisticProbe(), scaling(train)[None, None], scaling(test)[None], labels, folds)
     return fit.C, np.exp(fit.test)
 
 
-def compare(name, acts, examples):
+def compare(name, acts, examples, device):
     protocol = make_protocol(examples.labels, [acts.keys], examples.groups)
     (train, test, folds), array = protocol.splits[0], acts.tensor().numpy()
     labels, cores = protocol.labels[train], torch.get_num_threads()
-    seconds, ours = timed(share, lambda x: batched(x[train], labels, folds, x[test]), list(array), name, "layer", cores)
-    whole, _ = timed(lp.sweep, acts, examples, controls=False, device="cpu")
+
+    def fit(layer):
+        return batched(layer[train], labels, folds, layer[test], device)
+
+    if device == "cuda":
+        fit(array[0])  # to warm up
+    seconds, ours = timed(share, fit, list(array), name, "layer", cores if device == "cpu" else 1)
+    whole, _ = timed(lp.sweep, acts, examples, controls=False, device=device)
     checked = range(1, len(array), 6)  # converging scikit-learn tightly is slow
     with parallel_config("loky", inner_max_num_threads=1), Parallel(cores) as parallel:
         # First, so that the workers have started before the timing does.
@@ -72,11 +78,12 @@ def main():
     arguments.add_argument("--store", help="keeps the activations between runs")
     options = arguments.parse_args()
     describe_machine()
-    model = lp.load_model(MODEL, lazy=True)
+    model, device = (random_7b(), "cuda") if options.gpu else (lp.load_model(MODEL, lazy=True), "cpu")
     inputs = {"cities": cities(options.data), "TREC": trec(options.data, 2000)}
     with tempfile.TemporaryDirectory() as scratch:
         store = options.store or scratch
-        show([compare(name, lp.capture(model, rows.texts, store=store), rows) for name, rows in inputs.items()])
+        for name, rows in inputs.items():
+            show([compare(name, lp.capture(model, rows.texts, store=store), rows, device)])
 
 
 if __name__ == "__main__":
