@@ -1,11 +1,12 @@
-"""Speed on a CPU: chiefly, the faster of torch's two float32 matrix products.
+"""Float32 matrix products at full precision and, on a CPU, by the faster of torch's two kernels.
 
 torch's default is tuned for one maker's processors, and oneDNN can be twice as fast on the other's.
 Its operator is private, so it is used only if it is there, agrees, and wins a short timing.
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
 
@@ -69,6 +70,19 @@ class FastLinear(TorchFunctionMode):
             bias, inputs, weight = args
             return linear(inputs, weight.T, bias)
         return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Suspends a training script's autocast and TF32: they would change results, and the solver would never settle."""
+    with ExitStack() as stack:
+        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu")):
+            stack.enter_context(torch.autocast(device, enabled=False))
+        for products in (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul):  # type: ignore[attr-defined]
+            if products.fp32_precision not in ("none", "ieee"):
+                stack.callback(setattr, products, "fp32_precision", products.fp32_precision)
+                products.fp32_precision = "ieee"
+        yield
 
 
 def keep_freed_memory() -> None:

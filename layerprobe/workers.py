@@ -18,7 +18,7 @@ from threadpoolctl import threadpool_limits
 from torch.utils.data import DataLoader
 
 from layerprobe.errors import InputError, first_line
-from layerprobe.kernels import keep_freed_memory
+from layerprobe.kernels import full_precision, keep_freed_memory
 
 Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
@@ -122,7 +122,7 @@ def share(
     mine, outcomes = my_share(items), []
     keep_freed_memory()
     # The limit keeps numpy's pool and torch's from fighting for the cores.
-    with progress(description, len(mine), unit) as bar, threadpool_limits(1, user_api="blas"):
+    with progress(description, len(mine), unit) as bar, threadpool_limits(1, user_api="blas"), full_precision():
         for outcome in _mapped(work, mine, side_by_side):
             outcomes.append(outcome)
             bar.update()

@@ -181,3 +181,17 @@ def test_bad_input(options, message):
     acts, labels = planted()
     with pytest.raises(lp.InputError, match=message):
         lp.sweep(**{"activations": acts, "labels": labels} | options)
+
+
+def test_a_training_scripts_rough_products_reach_no_fit():
+    acts, labels = planted(units=200)
+    wanted, alone = lp.sweep(acts, labels, sample_k=True), lp.LogisticProbe().fit(acts[2], labels)
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with torch.autocast("cpu", torch.bfloat16):
+            found, probe = lp.sweep(acts, labels, sample_k=True), lp.LogisticProbe().fit(acts[2], labels)
+            assert torch.is_autocast_enabled("cpu") and torch.get_float32_matmul_precision() == "medium"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    pd.testing.assert_frame_equal(found.table, wanted.table)
+    np.testing.assert_array_equal(probe.coef_, alone.coef_)

@@ -112,10 +112,10 @@ def states_alone(model, ids):
         for block in model.blocks
     ]
     with torch.no_grad():
-        model.module(torch.tensor([list(ids)]))
+        model.module(torch.tensor([list(ids)], device=model.device))
     for hook in hooks:
         hook.remove()
-    return torch.stack(states)
+    return torch.stack(states).cpu()
 
 
 def expected(model, texts, pool=lambda states: states[:, -1]):

@@ -15,6 +15,7 @@ from layerprobe.analysis.metrics import Bootstrap, Estimate, Samples, top_label
 from layerprobe.analysis.protocol import Protocol
 from layerprobe.errors import RowError
 from layerprobe.gumbel import REFERENCE
+from layerprobe.kernels import full_precision
 from layerprobe.probes.calibration import LogProbabilities, scaled
 from layerprobe.probes.crossfit import Fit, cross_fit, fit_majority, fit_words
 from layerprobe.probes.estimators import LinearProbe, Scaling
@@ -119,6 +120,7 @@ class Variants:
     def _fit(self, train: Tensor, test: Tensor, labels: Codes, folds: Codes) -> Fit:
         return cross_fit(self.probe, train, test, labels, folds, self.protocol.classes)
 
+    @full_precision()
     def _top_k_of_all(self, outcomes: dict[int, LayerOutcome], index: int) -> Fit:
         assert self.sample_k
         k, split = self.sample_k.k, self.protocol.splits[index]

@@ -102,20 +102,21 @@ class _Job:
         ]
 
     def chunks(self, rows: list[int]) -> Iterator[list[int]]:
-        return chunks(self.tokens.ids, rows, CHUNK_BATCHES * self.model.batch_tokens, _CHUNK_BYTES / self.row_bytes)
+        room = _CHUNK_BYTES * (3 if self.model.chosen_device.type == "cuda" else 1)  # its batches take more to fill
+        return chunks(self.tokens.ids, rows, CHUNK_BATCHES * self.model.batch_tokens, room / self.row_bytes)
 
     def run(self, rows: list[int], progress: Callable[[float], None]) -> Arrays:
         taps = [tap for site, layers in self.site_layers.items() for tap in find_taps(self.model, site, layers)]
         reads = [Read(sequence, *self.tokens.spans[row]) for sequence, row in enumerate(rows)]
         runner = Runner(self.model, [self.tokens.ids[row] for row in rows], reads)
         with renumbered(rows):
-            values = runner.run(taps, on_progress=progress)
-            arrays = {name: tensor.numpy() for name, tensor in zip(self.names, values, strict=True)}
-            for name, array in arrays.items():
+            arrays = {}
+            for name, values in zip(self.names, runner.run(taps, on_progress=progress), strict=True):
                 site, layer = name.split(".")
-                if not (finite := np.isfinite(array).all(axis=1)).all():
+                if not (finite := values.abs().amax(1).isfinite().cpu().numpy()).all():
                     remedy = "float16 overflows past 65,504: use dtype bfloat16 or float32, or check the weights."
                     raise RowError(f"Non-finite {site} at layer {layer}", np.flatnonzero(~finite), remedy)
                 if site == "z":
-                    arrays[name] = array.reshape(len(rows), self.model.config.num_attention_heads, -1)
+                    values = values.unflatten(1, (self.model.config.num_attention_heads, -1))
+                arrays[name] = values.cpu().numpy()
         return arrays

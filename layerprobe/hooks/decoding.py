@@ -55,7 +55,7 @@ class CachedDecoder:
 
     def __init__(self, model: Model, ids: Sequence[Ids], tap: Tap) -> None:
         self.model, self.ids, self.tap = model, ids, tap
-        self.pool = _Pool(len(ids))
+        self.pool = _Pool(len(ids), model.device)
 
     def start(self) -> States:
         return _last_states(self.model, self.ids, self.tap, self.pool)
@@ -87,8 +87,9 @@ class _Pool(StemCache):
 
     keeps_all = True
 
-    def __init__(self, sequences: int) -> None:
+    def __init__(self, sequences: int, device: torch.device) -> None:
         super().__init__()
+        self.device = device  # indices go there once a pass, since a GPU waits for each transfer
         self.paths = [np.arange(0)] * sequences
         self.used = 0
         self.kept: dict[int, list[Float[Tensor, "slot head d_head"]]] = {}
@@ -117,7 +118,7 @@ class _Pool(StemCache):
             for query, path in enumerate(row):
                 columns = np.searchsorted(union, path)
                 visible[number, query, columns], key_positions[number, columns] = True, np.arange(len(path))
-        self._fetched, self.length = torch.from_numpy(fetched), fetched.shape[1] - grid.shape[1]
+        self._fetched, self.length = torch.from_numpy(fetched).to(self.device), fetched.shape[1] - grid.shape[1]
         positions = torch.tensor([[len(path) - 1 for path in row] for row in rows])
         return torch.from_numpy(visible), positions, torch.from_numpy(key_positions)
 
@@ -130,7 +131,7 @@ class _Pool(StemCache):
             if len(pools[index]) < self.used:
                 pools[index], full = part.new_empty(3 * self.used // 2, *part.shape[1:]), pools[index]
                 pools[index][:first] = full[:first]
-            pools[index][first : self.used] = part[self._new]
+            pools[index][first : self.used] = part[self._new.to(part.device)]
         if self._fetched is None:
             return super().update(keys, values, layer_idx)
         slots = self._fetched.flatten().to(keys.device)
@@ -138,7 +139,7 @@ class _Pool(StemCache):
         return keys, values
 
     def _add(self, new: Int[Tensor, " token"]) -> None:
-        self._new, self.used = new, self.used + len(new)
+        self._new, self.used = new.to(self.device), self.used + len(new)
 
 
 def _last_states(model: Model, ids: Sequence[Ids], tap: Tap, cache: StemCache | None = None) -> States:
@@ -158,6 +159,6 @@ def _may_cache(model: Model, ids: Sequence[Ids], steps: int) -> bool:
         decoder.start()
         whole = [np.append(own, token) for own, token in zip(longest, tokens, strict=True)]
         alone = [_last_states(model, [own], tap) for own in (whole[0], whole[-1])]
-        return decoder.step(alive, tokens)[[0, -1]].float().cpu(), torch.cat(alone)
+        return decoder.step(alive, tokens)[[0, -1]].float(), torch.cat(alone)
 
     return agrees(model, states)

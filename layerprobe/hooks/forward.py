@@ -12,7 +12,7 @@ from transformers import DynamicCache
 
 from layerprobe.hooks.model import Model
 from layerprobe.hooks.packing import Batch
-from layerprobe.kernels import FastLinear, keep_freed_memory, onednn_is_faster
+from layerprobe.kernels import FastLinear, full_precision, keep_freed_memory, onednn_is_faster
 
 KeysOrValues = Float[Tensor, "row head token d_head"]
 
@@ -102,8 +102,7 @@ def inference(model: Model) -> Iterator[None]:
 @contextmanager
 def fastest(model: Model) -> Iterator[None]:
     module = model.module
-    with ExitStack() as stack:
-        stack.enter_context(torch.autocast(model.device.type, enabled=False))  # results say which dtype they are in
+    with ExitStack() as stack, full_precision():
         if model.device.type == "cpu":
             keep_freed_memory()
             if onednn_is_faster():  # asked here, since within FastLinear both kernels would time alike

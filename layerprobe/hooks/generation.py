@@ -21,6 +21,7 @@ from layerprobe.hooks.packing import chunks
 from layerprobe.hooks.sites import find_taps
 from layerprobe.hooks.tokens import Ids, open_ended, rendered_prompts
 from layerprobe.texts import Text
+from layerprobe.workers import gathered
 
 TOP_P = 0.95
 _CACHE_BYTES = 4 * 2**30  # of keys and values in a chunk, should no answer end early
@@ -77,9 +78,10 @@ class _Job:
         config, heads = self.model.config, getattr(self.model.config, "num_attention_heads", 1)
         d_head = getattr(config, "head_dim", None) or config.hidden_size // heads
         width = d_head * (getattr(config, "num_key_value_heads", None) or heads)
-        budget = min(
-            _CACHE_BYTES // (2 * self.model.n_layers * width * self.model.dtype.itemsize), 64 * self.model.batch_tokens
-        )
+        device = self.model.chosen_device  # a GPU takes as long over a step of few rows as of many
+        room = torch.cuda.get_device_properties(device).total_memory // 3 if device.type == "cuda" else _CACHE_BYTES
+        token_bytes = 2 * self.model.n_layers * width * self.model.dtype.itemsize
+        budget = min(min(gathered(room)) // token_bytes, 64 * self.model.batch_tokens)  # the same on every rank
         # Every row of a step is as wide as the widest, so far longer prompts get chunks of their own.
         lengths = np.array([len(own) for own in self.ids])
         ranks = np.log2(lengths / np.median(lengths)).clip(min=0).astype(int)

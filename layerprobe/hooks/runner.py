@@ -75,7 +75,7 @@ class Runner:
         cache: StemCache | None = None,
         on_progress: Callable[[float], None] = lambda share: None,
     ) -> list[Float[Tensor, "read width"]]:
-        """Each tap's value at each read, in float32 on the CPU.
+        """Each tap's value at each read, in float32 on the device that computed it.
 
         With ``resume_at``, the unedited input of that layer is kept, and this run and later ones
         start from it. Ask for layers in rising order: only one layer's input is held at a time.
@@ -113,11 +113,11 @@ class Runner:
             pooled = self._pass(number, batch, cache, taps, edits, partial(_summed, batch, slots, offsets))
             for tap, values in enumerate(pooled):
                 if tap not in sums:
-                    sums[tap] = torch.zeros(len(self.reads), values.shape[1], dtype=torch.float32)
-                sums[tap].index_add_(0, reads, values.cpu())
+                    sums[tap] = values.new_zeros(len(self.reads), values.shape[1])
+                sums[tap].index_add_(0, reads.to(values.device), values)
             on_progress(done[number] / done[-1])
-        counts = torch.tensor([[read.stop - read.start] for read in self.reads])
-        return [sums[index].div_(counts).mul_(tap.scale) for index, tap in enumerate(taps)]
+        counts = torch.tensor([[read.stop - read.start] for read in self.reads], device=self.model.device)
+        return [sums[index].div_(counts.to(sums[index].device)).mul_(tap.scale) for index, tap in enumerate(taps)]
 
     def _pass(
         self,
@@ -157,7 +157,8 @@ class Runner:
                     slots.append(part)
         offsets = np.cumsum([0, *map(len, slots)])[:-1]
         flat = np.concatenate([np.arange(0), *slots])
-        return torch.tensor(reads, dtype=torch.long), torch.from_numpy(flat), torch.from_numpy(offsets)
+        on_device = partial(torch.as_tensor, dtype=torch.long, device=self.model.device)  # once: a GPU waits for each
+        return on_device(reads), on_device(flat), on_device(offsets)
 
     def _resumed(self, number: int) -> AbstractContextManager[None]:
         # A copy each time, because some blocks add to their input in place.

@@ -9,6 +9,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from layerprobe.errors import InputError
+from layerprobe.kernels import full_precision
 from layerprobe.probes.solver import Design, log_probabilities, solve
 
 CS = (1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0, 100.0)
@@ -30,6 +31,7 @@ def training_rows(folds: Int[Tensor, " example"]) -> Float[Tensor, "fit example"
     return (folds != torch.arange(int(folds.max()) + 2, device=folds.device)[:, None]).float()
 
 
+@full_precision()
 @torch.inference_mode()  # the tensors are small enough for autograd's bookkeeping to count
 def fit_logistic(
     features: Float[Tensor, "probe #fit example unit"],

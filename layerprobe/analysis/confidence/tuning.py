@@ -99,7 +99,7 @@ class Lora(_Tuned):
 
         def loss(batch: Rows) -> Tensor:
             own = [ids[place] for place in batch]
-            return F.cross_entropy(head(_final_states(tuned, own, [1] * len(own))), outcomes[batch])
+            return F.cross_entropy(head(_final_states(tuned, own, [1] * len(own)).cpu()), outcomes[batch])
 
         return loss, head
 
