@@ -33,7 +33,15 @@ if TYPE_CHECKING:
     from layerprobe.errors import InputError as InputError
     from layerprobe.hooks.activations import Activations as Activations
     from layerprobe.hooks.capture import capture as capture
+    from layerprobe.hooks.edits import Ablate as Ablate
+    from layerprobe.hooks.edits import AddDirection as AddDirection
+    from layerprobe.hooks.edits import Knockout as Knockout
+    from layerprobe.hooks.edits import Patch as Patch
+    from layerprobe.hooks.edits import ProjectOut as ProjectOut
+    from layerprobe.hooks.generation import generate as generate
     from layerprobe.hooks.model import load_model as load_model
+    from layerprobe.hooks.scoring import score_by_layer as score_by_layer
+    from layerprobe.hooks.scoring import score_options as score_options
     from layerprobe.probes.estimators import LogisticProbe as LogisticProbe
     from layerprobe.probes.estimators import MassMeanProbe as MassMeanProbe
     from layerprobe.probes.sample_k import SampleK as SampleK
@@ -41,17 +49,22 @@ if TYPE_CHECKING:
 
 # Imported on first use: torch and transformers take seconds, and `layerprobe --help` needs neither.
 _HOMES = {
+    "Ablate": "hooks.edits",
     "Activations": "hooks.activations",
+    "AddDirection": "hooks.edits",
     "ConfidenceResult": "analysis.confidence.result",
     "Estimator": "analysis.confidence.estimator",
     "InputError": "errors",
+    "Knockout": "hooks.edits",
     "LayerProbe": "analysis.confidence.methods",
     "LogisticProbe": "probes.estimators",
     "Lora": "analysis.confidence.tuning",
     "LoraPrompt": "analysis.confidence.tuning",
     "MassMeanProbe": "probes.estimators",
     "Method": "analysis.confidence.methods",
+    "Patch": "hooks.edits",
     "Probe": "analysis.confidence.methods",
+    "ProjectOut": "hooks.edits",
     "RoutingResult": "analysis.routing_result",
     "SampleK": "probes.sample_k",
     "Sampling": "analysis.confidence.methods",
@@ -62,6 +75,7 @@ _HOMES = {
     "confidence": "analysis.confidence.study",
     "distributed": "workers",
     "ece": "analysis.metrics",
+    "generate": "hooks.generation",
     "load_estimator": "analysis.confidence.estimator",
     "load_model": "hooks.model",
     "load_result": "analysis.result",
@@ -72,6 +86,8 @@ _HOMES = {
     "read_questions": "data.questions",
     "read_quiz": "data.quiz",
     "routing": "analysis.routing",
+    "score_by_layer": "hooks.scoring",
+    "score_options": "hooks.scoring",
     "sweep": "analysis.sweep",
 }
 __all__ = list(_HOMES)

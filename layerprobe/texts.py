@@ -23,6 +23,18 @@ def as_string(text: Text) -> str:
     return text if isinstance(text, str) else "\n".join(f"{turn['role']}: {turn.get('content')}" for turn in text)
 
 
+def listed(texts: Any) -> list[Any]:
+    if isinstance(texts, str | dict) or hasattr(texts, "columns") or hasattr(texts, "column_names"):
+        raise InputError(f"Got a {type(texts).__name__} for texts. Pass a list of them, or a table's text column.")
+    return list(texts)
+
+
+def as_chats(texts: Sequence[Text], chat: bool) -> list[Text]:
+    """With ``chat``, or if any text is a chat, each string becomes a user's turn."""
+    chat = chat or any(isinstance(text, list | tuple) for text in texts)
+    return [[{"role": "user", "content": text}] if chat and isinstance(text, str) else text for text in texts]
+
+
 def check_texts(texts: Sequence[Any]) -> None:
     if not len(texts):
         raise InputError("Got no texts. Pass a list with at least one.")

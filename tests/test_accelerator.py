@@ -52,6 +52,18 @@ def test_generation(family, samples, texts):
     assert found == wanted
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss", "bloom"])
+def test_edits(family, texts):
+    prompts, direction = [PREFIX + text for text in texts[:12]], np.arange(tiny.WIDTH) / tiny.WIDTH
+    edits = [lp.Knockout((4, 17), heads=[0, 2]), lp.Knockout((20, 30), zero_pattern=True), lp.ProjectOut(direction)]
+    edits += [lp.Patch(prompts[::-1], at="last", layers=1), lp.Ablate("mean", at=(40, 50), site="z", heads=1)]
+    models = moved(tiny.model(family)), tiny.model(family)
+    assert tiny.relative_error(*(lp.capture(model, prompts, edits=edits).tensor() for model in models)) < 1e-4
+    np.testing.assert_allclose(*(lp.score_by_layer(model, prompts, ["a b"], edits) for model in models), atol=1e-3)
+    found, wanted = ([own.text for (own,) in lp.generate(model, prompts, 5, edits=edits)] for model in models)
+    assert found == wanted
+
+
 @pytest.mark.parametrize("precision", ["highest", "high"])
 @pytest.mark.parametrize("classes", [2, 5])
 def test_sweep_even_where_the_user_allows_rough_products(classes, precision):

@@ -1,8 +1,9 @@
 """Hidden states for a list of texts: tokenise, look in the store, and run what is missing."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Integral
 from pathlib import Path
 
@@ -12,13 +13,16 @@ import xxhash
 
 from layerprobe.errors import InputError, RowError, renumbered
 from layerprobe.hooks.activations import Activations
+from layerprobe.hooks.editing import Editing
+from layerprobe.hooks.edits import Edit
 from layerprobe.hooks.keeping import CHUNK_BATCHES, Arrays, in_chunks, kept
 from layerprobe.hooks.model import Model, load_model
 from layerprobe.hooks.packing import chunks
+from layerprobe.hooks.placing import placed
 from layerprobe.hooks.runner import Read, Runner
 from layerprobe.hooks.sites import checked_sites, find_taps
-from layerprobe.hooks.tokens import Position, Tokens, tokenize
-from layerprobe.texts import Text
+from layerprobe.hooks.tokens import Ids, Offsets, Position, Tokens, text_offsets, tokenize
+from layerprobe.texts import Text, listed
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +39,7 @@ def capture(
     position: Position = "last",
     template: str | None = None,
     chat: bool = False,
+    edits: Edit | Iterable[Edit] = (),
     store: str | Path | None = None,
     max_length: int | None = None,
     truncate: bool = False,
@@ -51,14 +56,13 @@ def capture(
             character span for each text, whose tokens are averaged.
         template: A prompt that holds ``{text}``.
         chat: Send each text as a user's turn in the model's chat template.
+        edits: Changes to the pass, such as a :class:`Knockout`. See docs/edits.md.
         store: A folder that keeps the values, so that no row is computed twice.
         max_length: The most tokens in a text, if fewer than the model's own limit.
         truncate: Cut longer texts around the probed tokens, instead of refusing them.
     """
     sites = checked_sites(site)
-    if isinstance(texts, str | pd.DataFrame | dict) or hasattr(texts, "column_names"):
-        raise InputError(f"Got a {type(texts).__name__} for texts. Pass a list of them, or a table's text column.")
-    index, texts = texts.index if isinstance(texts, pd.Series) else None, list(texts)
+    index, texts = texts.index if isinstance(texts, pd.Series) else None, listed(texts)
     if len(texts) > MAX_TEXTS:
         raise InputError(f"Got {len(texts):,} texts, and the limit is {MAX_TEXTS:,}. Take a sample.")
     model = load_model(model, lazy=True)
@@ -68,9 +72,13 @@ def capture(
     if tokens.truncated:
         log.warning("Truncated %d of %d texts.", len(tokens.truncated), len(texts))
 
-    job = _Job(model, tokens, site_layers)
-    keys = job.keys()
-    read = kept(model, store, keys, job.names, job.row_bytes, in_chunks("Capturing", job.chunks, job.run))
+    def encode(own: Sequence[Text]) -> tuple[list[Ids], Callable[[], list[Offsets]]]:
+        if tokens.truncated:
+            raise RowError("Spans and donors cannot follow the truncation", tokens.truncated, "Shorten those texts.")
+        ids = tokenize(model, own, template=template, chat=chat, max_length=max_length).ids
+        return ids, lambda: text_offsets(model, own, template, chat)
+
+    job = Capture(model, tokens, site_layers, Editing(model, placed(model, edits, texts, encode, tokens.ids)))
     settings = model.settings() | {
         "position": str(position) if isinstance(position, str | Integral) else "span",
         "template": template,
@@ -78,14 +86,23 @@ def capture(
         "max_length": max_length,
         "truncated": len(tokens.truncated),
     }
-    return Activations(read, site_layers, keys, texts, settings, index)
+    settings |= {"edits": [own.settings for own in job.editing.placed]} if job.editing.placed else {}
+    return Activations(job.reader(store), site_layers, job.keys, texts, settings, index)
 
 
 @dataclass(frozen=True)
-class _Job:
+class Capture:
+    """The same for sequences that are tokens already."""
+
     model: Model
     tokens: Tokens
     site_layers: dict[str, tuple[int, ...]]
+    editing: Editing
+
+    def reader(self, store: str | Path | None, description: str = "Capturing") -> Callable[[str], np.ndarray]:
+        edited = zip(self.keys, self.editing.keys(len(self.keys)), strict=True)
+        keys = [xxhash.xxh3_128_digest(key + more) if more else key for key, more in edited]
+        return kept(self.model, store, keys, self.names, self.row_bytes, in_chunks(description, self.chunks, self.run))
 
     @property
     def names(self) -> list[str]:
@@ -95,6 +112,7 @@ class _Job:
     def row_bytes(self) -> int:
         return 4 * self.model.config.hidden_size * len(self.names)
 
+    @cached_property
     def keys(self) -> list[bytes]:
         return [
             xxhash.xxh3_128_digest(np.concatenate([span, ids]).astype("<i4").tobytes())
@@ -103,15 +121,16 @@ class _Job:
 
     def chunks(self, rows: list[int]) -> Iterator[list[int]]:
         room = _CHUNK_BYTES * (3 if self.model.chosen_device.type == "cuda" else 1)  # its batches take more to fill
-        return chunks(self.tokens.ids, rows, CHUNK_BATCHES * self.model.batch_tokens, room / self.row_bytes)
+        most = room / (self.row_bytes + self.editing.row_bytes)
+        return chunks(self.tokens.ids, rows, CHUNK_BATCHES * self.model.batch_tokens, most)
 
     def run(self, rows: list[int], progress: Callable[[float], None]) -> Arrays:
         taps = [tap for site, layers in self.site_layers.items() for tap in find_taps(self.model, site, layers)]
         reads = [Read(sequence, *self.tokens.spans[row]) for sequence, row in enumerate(rows)]
-        runner = Runner(self.model, [self.tokens.ids[row] for row in rows], reads)
         with renumbered(rows):
-            arrays = {}
-            for name, values in zip(self.names, runner.run(taps, on_progress=progress), strict=True):
+            ids, hooks, arrays = [self.tokens.ids[row] for row in rows], self.editing.hooks(rows), {}
+            found = Runner(self.model, ids, reads, hooks.marks(ids)).run(taps, [hooks], on_progress=progress)
+            for name, values in zip(self.names, found, strict=True):
                 site, layer = name.split(".")
                 if not (finite := values.abs().amax(1).isfinite().cpu().numpy()).all():
                     remedy = "float16 overflows past 65,504: use dtype bfloat16 or float32, or check the weights."

@@ -1,7 +1,7 @@
 """Extending many token sequences a token at a time, with the keys and values of a shared prefix kept once."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ from einops import rearrange
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from layerprobe.hooks.editing import Hooks
 from layerprobe.hooks.forward import KeysOrValues, StemCache, Stop, inference, run_module, tree_mask
 from layerprobe.hooks.model import Model
 from layerprobe.hooks.packing import Batch
@@ -31,34 +32,40 @@ class Decoder(Protocol):
         """The same, after adding a token to each of these sequences. The others are finished."""
 
 
-def decoder_for(model: Model, ids: Sequence[Ids], steps: int, tap: Tap) -> Decoder:
-    return (CachedDecoder if _may_cache(model, ids, steps) else PlainDecoder)(model, ids, tap)
+class _Step(NamedTuple):
+    sequences: Int[Tensor, "row query"]
+    positions: Int[Tensor, "row query"]
+    key_positions: Int[Tensor, "row key"]
+
+
+def decoder_for(model: Model, ids: Sequence[Ids], steps: int, tap: Tap, hooks: Hooks) -> Decoder:
+    return (CachedDecoder if _may_cache(model, ids, steps) else PlainDecoder)(model, ids, tap, hooks)
 
 
 class PlainDecoder:
     """Runs each sequence whole at every step: slow, and right for every architecture."""
 
-    def __init__(self, model: Model, ids: Sequence[Ids], tap: Tap) -> None:
-        self.model, self.ids, self.tap = model, list(ids), tap
+    def __init__(self, model: Model, ids: Sequence[Ids], tap: Tap, hooks: Hooks) -> None:
+        self.model, self.ids, self.tap, self.hooks = model, list(ids), tap, hooks
 
     def start(self) -> States:
-        return _last_states(self.model, self.ids, self.tap)
+        return _last_states(self.model, self.ids, self.tap, self.hooks)
 
     def step(self, alive: Alive, tokens: Ids) -> States:
         for sequence, token in zip(alive, tokens, strict=True):
             self.ids[sequence] = np.append(self.ids[sequence], token)
-        return _last_states(self.model, [self.ids[sequence] for sequence in alive], self.tap)
+        return _last_states(self.model, [self.ids[sequence] for sequence in alive], self.tap, self.hooks.of(alive))
 
 
 class CachedDecoder:
     """The runner fills a pool of keys and values. Each step adds to it, and fetches what the living sequences see."""
 
-    def __init__(self, model: Model, ids: Sequence[Ids], tap: Tap) -> None:
-        self.model, self.ids, self.tap = model, ids, tap
+    def __init__(self, model: Model, ids: Sequence[Ids], tap: Tap, hooks: Hooks) -> None:
+        self.model, self.ids, self.tap, self.hooks = model, ids, tap, hooks
         self.pool = _Pool(len(ids), model.device)
 
     def start(self) -> States:
-        return _last_states(self.model, self.ids, self.tap, self.pool)
+        return _last_states(self.model, self.ids, self.tap, self.hooks, self.pool)
 
     def step(self, alive: Alive, tokens: Ids) -> States:
         model, count = self.model, len(alive)
@@ -77,7 +84,8 @@ class CachedDecoder:
 
         inputs = {"input_ids": torch.from_numpy(tokens[grid]).long().to(model.device), "position_ids": positions}
         mask = tree_mask(model, seen, int(positions.max()))
-        with inference(model), self.tap.attach(keep):
+        places = _Step(torch.from_numpy(alive[grid]).to(model.device), positions, key_positions)
+        with inference(model), self.hooks.applied(places), self.tap.attach(keep):
             run_module(model, inputs | {"attention_mask": mask, "past_key_values": self.pool, "use_cache": True})
         return found[0]
 
@@ -142,9 +150,9 @@ class _Pool(StemCache):
         self._new, self.used = new.to(self.device), self.used + len(new)
 
 
-def _last_states(model: Model, ids: Sequence[Ids], tap: Tap, cache: StemCache | None = None) -> States:
+def _last_states(model: Model, ids: Sequence[Ids], tap: Tap, hooks: Hooks, cache: StemCache | None = None) -> States:
     reads = [Read(sequence, len(own) - 1, len(own)) for sequence, own in enumerate(ids)]
-    return Runner(model, ids, reads).run([tap], cache=cache)[0]
+    return Runner(model, ids, reads, hooks.marks(ids)).run([tap], [hooks], cache=cache)[0]
 
 
 def _may_cache(model: Model, ids: Sequence[Ids], steps: int) -> bool:
@@ -155,10 +163,10 @@ def _may_cache(model: Model, ids: Sequence[Ids], steps: int) -> bool:
     tap, alive, tokens = checked_tap(model), np.arange(len(longest)), np.array([own[0] for own in longest])
 
     def states() -> tuple[Tensor, Tensor]:
-        decoder = CachedDecoder(model, longest, tap)
+        decoder = CachedDecoder(model, longest, tap, Hooks(model))
         decoder.start()
         whole = [np.append(own, token) for own, token in zip(longest, tokens, strict=True)]
-        alone = [_last_states(model, [own], tap) for own in (whole[0], whole[-1])]
+        alone = [_last_states(model, [own], tap, Hooks(model)) for own in (whole[0], whole[-1])]
         return decoder.step(alive, tokens)[[0, -1]].float(), torch.cat(alone)
 
     return agrees(model, states)

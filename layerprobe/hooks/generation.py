@@ -1,8 +1,9 @@
 """Continuing prompts, greedily or by sampling, so that nothing is generated twice."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,18 +13,22 @@ import xxhash
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from layerprobe.errors import RowError, renumbered
+from layerprobe.errors import InputError, RowError, renumbered
 from layerprobe.hooks.decoding import decoder_for
+from layerprobe.hooks.editing import Editing
+from layerprobe.hooks.edits import Edit
 from layerprobe.hooks.head import check_predicts_tokens, next_token_log_probabilities
 from layerprobe.hooks.keeping import Arrays, in_chunks, kept
-from layerprobe.hooks.model import Model
+from layerprobe.hooks.model import Model, load_model
 from layerprobe.hooks.packing import chunks
+from layerprobe.hooks.placing import placed
 from layerprobe.hooks.sites import find_taps
-from layerprobe.hooks.tokens import Ids, open_ended, rendered_prompts
-from layerprobe.texts import Text
+from layerprobe.hooks.tokens import Ids, encode_prompts
+from layerprobe.texts import Text, as_chats, listed
 from layerprobe.workers import gathered
 
 TOP_P = 0.95
+MAX_COUNT = 1000
 _CACHE_BYTES = 4 * 2**30  # of keys and values in a chunk, should no answer end early
 # A line that ends in a colon only announces the next, so the two are one.
 _FIRST_LINE = re.compile(r"\s*((?:[^\n]*:[^\S\n]*\n\s*)*[^\n]*)")
@@ -36,10 +41,12 @@ class Generation(NamedTuple):
 
 
 def generate(
-    model: Model,
-    prompts: Sequence[Text],
-    max_new_tokens: int,
+    model: Model | str,
+    prompts: Iterable[Text],
+    max_new_tokens: int = 30,
     *,
+    chat: bool = False,
+    edits: Edit | Iterable[Edit] = (),
     samples: int = 0,
     seed: int = 0,
     store: str | Path | None = None,
@@ -48,12 +55,16 @@ def generate(
 
     A draw depends on the seed, the prompt and the sample's number alone.
     """
-    ids = list(open_ended(model, *rendered_prompts(model, prompts)))
+    if max_new_tokens not in range(1, MAX_COUNT + 1) or samples not in range(MAX_COUNT + 1):
+        raise InputError(f"Give whole numbers up to {MAX_COUNT:,}: max_new_tokens from 1, and samples from 0.")
+    model, prompts = load_model(model, lazy=True), as_chats(listed(prompts), chat)
+    ids, _ = encode_prompts(model, prompts)
+    editing = Editing(model, placed(model, edits, prompts, partial(encode_prompts, model), ids))
     limit = model.max_length or np.inf
     if rows := [row for row, own in enumerate(ids) if len(own) + max_new_tokens > limit]:
         remedy = "Shorten them, or use fewer shots or new tokens."
         raise RowError(f"Question and answer longer than the limit of {limit} tokens", rows, remedy)
-    job = _Job(model, ids, max_new_tokens, samples, seed, model.end_tokens)
+    job = _Job(model, ids, max_new_tokens, samples, seed, model.end_tokens, editing)
     compute = in_chunks("Sampling" if samples else "Generating", job.chunks, job.run)
     read = kept(model, store, job.keys(), _Job.NAMES, 8 * max(1, samples) * max_new_tokens, compute)
     return [list(map(job.generation, *row)) for row in zip(*map(read, _Job.NAMES), strict=True)]
@@ -67,12 +78,14 @@ class _Job:
     samples: int
     seed: int
     ends: list[int]
+    editing: Editing
 
     NAMES = ("tokens", "token_log_probabilities")
 
     def keys(self) -> list[bytes]:
         settings = repr((self.steps, self.samples, self.samples and self.seed, self.ends)).encode()
-        return [xxhash.xxh3_128_digest(settings + own.astype("<i4").tobytes()) for own in self.ids]
+        pairs = zip(self.ids, self.editing.keys(len(self.ids)), strict=True)
+        return [xxhash.xxh3_128_digest(settings + own.astype("<i4").tobytes() + edited) for own, edited in pairs]
 
     def chunks(self, rows: list[int]) -> Iterator[list[int]]:
         config, heads = self.model.config, getattr(self.model.config, "num_attention_heads", 1)
@@ -111,7 +124,8 @@ class _Job:
         ids = [self.ids[row] for row in rows for _ in range(copies)]
         chances = [np.random.default_rng([self.seed, number % copies, *own]) for number, own in enumerate(ids)]
         tokens, logs = np.full((len(ids), self.steps), -1, np.int32), np.zeros((len(ids), self.steps), np.float32)
-        decoder = decoder_for(self.model, ids, self.steps, find_taps(self.model, "ln_final", [])[0])
+        hooks = self.editing.hooks(np.repeat(rows, copies).tolist())
+        decoder = decoder_for(self.model, ids, self.steps, find_taps(self.model, "ln_final", [])[0], hooks)
         states, alive = decoder.start(), np.arange(len(ids))
         for step in range(self.steps):
             first = 0

@@ -1,6 +1,6 @@
 """The log-probability of each option that may follow a prompt."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -11,14 +11,17 @@ import xxhash
 from jaxtyping import Float
 
 from layerprobe.errors import RowError, renumbered
+from layerprobe.hooks.editing import Editing, Hooks
 from layerprobe.hooks.head import check_predicts_tokens, next_token_log_probabilities
 from layerprobe.hooks.keeping import CHUNK_BATCHES, Arrays, in_chunks, kept
 from layerprobe.hooks.model import Model
 from layerprobe.hooks.packing import chunks, shared_length
-from layerprobe.hooks.runner import Edit, Read, Runner
+from layerprobe.hooks.runner import Hooked, Read, Runner
 from layerprobe.hooks.sites import find_taps
 from layerprobe.hooks.tokens import Ids, open_ended, rendered_prompts
 from layerprobe.texts import Text
+
+_DONOR_BYTES = 2**29
 
 
 @dataclass(frozen=True)
@@ -59,27 +62,40 @@ def tokenize_options(model: Model, prompts: Sequence[Text], options: Sequence[Se
     return choices
 
 
-def score_options(
+def score_choices(
     model: Model, choices: Sequence[Choice], store: str | Path | None = None
 ) -> Float[np.ndarray, "question width+1"]:
     """The unchanged model's scores, as :meth:`OptionScorer.run` gives them."""
-    width, prompts = max(len(choice.options) for choice in choices), [choice.prompt for choice in choices]
+    return edited_scores(Editing(model), choices, store)
+
+
+def edited_scores(
+    editing: Editing, choices: Sequence[Choice], store: str | Path | None, layers: Sequence[int] = ()
+) -> Float[np.ndarray, "question *layer width+1"]:
+    """With ``layers``, the edits act in each of them in turn, from that layer's kept input."""
+    model, width, prompts = editing.model, max(len(own.options) for own in choices), [own.prompt for own in choices]
 
     def run(rows: list[int], progress: Callable[[float], None]) -> Arrays:
         with renumbered(rows):
-            scores = OptionScorer(model, [choices[row] for row in rows], apart=False).run(width)
+            scorer = OptionScorer(model, [choices[row] for row in rows], editing.hooks(rows))
+            scores = [scorer.run(width, [scorer.hooks.at_layer(layer)], layer) for layer in layers]
+            found = np.stack(scores, axis=1) if layers else scorer.run(width, [scorer.hooks])
         progress(1)
-        return {"option_scores": scores}
+        return {"option_scores": found}
 
-    keys = [xxhash.xxh3_128_digest(choice.content(), seed=width) for choice in choices]
-    compute = in_chunks("Scoring", lambda rows: chunks(prompts, rows, CHUNK_BATCHES * model.batch_tokens), run)
-    return kept(model, store, keys, ["option_scores"], 4 * (width + 1), compute)("option_scores")
+    def cut(rows: list[int]) -> Iterator[list[int]]:
+        return chunks(prompts, rows, CHUNK_BATCHES * model.batch_tokens, _DONOR_BYTES / max(1, editing.row_bytes))
+
+    pairs = zip(choices, editing.keys(len(choices)), strict=True)
+    keys = [xxhash.xxh3_128_digest(own.content() + edited + b"by layer" * bool(layers), width) for own, edited in pairs]
+    row_bytes = 4 * (width + 1) * max(1, len(layers))
+    return kept(model, store, keys, ["option_scores"], row_bytes, in_chunks("Scoring", cut, run))("option_scores")
 
 
 class OptionScorer:
-    """Options share their question's tokens. Questions kept ``apart`` share none, so an edit can tell them apart."""
+    """Options share their question's tokens. Questions share what ``hooks`` treats alike, and without it nothing."""
 
-    def __init__(self, model: Model, choices: Sequence[Choice], apart: bool = True) -> None:
+    def __init__(self, model: Model, choices: Sequence[Choice], hooks: Hooks | None = None) -> None:
         check_predicts_tokens(model)
         self.model, self.choices = model, choices
         self.ids: list[Ids] = []
@@ -98,9 +114,12 @@ class OptionScorer:
                     self.ids.append(np.concatenate([choice.prompt, tokens[:-1]]))
                     self.owners.append(question)
         self._terms = np.array(terms).T
-        self._runner = Runner(model, self.ids, reads, self.owners if apart else None)
+        self.hooks = (hooks or Hooks(model)).of(self.owners)
+        self._runner = Runner(model, self.ids, reads, self.hooks.marks(self.ids) if hooks else self.owners)
 
-    def run(self, width: int, edits: Sequence[Edit] = (), resume_at: int = 0) -> Float[np.ndarray, "question width+1"]:
+    def run(
+        self, width: int, edits: Sequence[Hooked] = (), resume_at: int = 0
+    ) -> Float[np.ndarray, "question width+1"]:
         """Each option's summed log-probability, -inf where there is none, and last that of the likeliest next token."""
         with renumbered(self.owners):
             taps = find_taps(self.model, "ln_final", [])

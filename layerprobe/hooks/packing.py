@@ -68,6 +68,10 @@ class Batch:
     def real(self) -> Bool[Tensor, "row column"]:
         return self.sequences >= 0
 
+    @property
+    def key_positions(self) -> Int[Tensor, "row key"]:
+        return torch.cat([torch.arange(self.offset).expand(len(self.ids), -1), self.positions], dim=-1)
+
     def visible(self, device: torch.device, window: int | None = None) -> Bool[Tensor, "row query key"]:
         """Which keys a token attends to: the stem and its ancestors, within the window if there is one."""
         rows, width = self.ids.shape
@@ -75,9 +79,7 @@ class Batch:
         own = (columns <= columns[:, None]) & (columns[:, None] < self.ends.to(device)[:, None, :])
         visible = torch.cat([own.new_ones(rows, width, self.offset), own], dim=-1)
         if window is not None:
-            queries = self.positions.to(device)
-            keys = torch.cat([torch.arange(self.offset, device=device).expand(rows, -1), queries], dim=-1)
-            visible &= queries[:, :, None] - window < keys[:, None, :]
+            visible &= self.positions.to(device)[:, :, None] - window < self.key_positions.to(device)[:, None, :]
         return visible
 
 
@@ -109,8 +111,8 @@ def padded(ids: Sequence[Ids], members: Sequence[int]) -> Group:
     return Group([Row({member: np.arange(len(ids[member]))}, len(ids[member])) for member in members])
 
 
-def tree_order(ids: Sequence[Ids], members: Sequence[int], owners: Sequence[int] | None = None) -> list[int]:
-    return sorted(members, key=lambda s: (0 if owners is None else owners[s], ids[s].astype(">i4").tobytes()))
+def tree_order(ids: Sequence[Ids], members: Sequence[int]) -> list[int]:
+    return sorted(members, key=lambda sequence: ids[sequence].astype(">i8").tobytes())
 
 
 def shared_length(first: Ids, second: Ids) -> int:
@@ -139,14 +141,11 @@ def chunks(
         yield chunk
 
 
-def packed(
-    ids: Sequence[Ids], members: Sequence[int], owners: Sequence[int] | None, d_model: int, budget: int
-) -> list[Group]:
-    """Prefix trees. Sequences with different ``owners`` share no token."""
-    order = tree_order(ids, members, owners)
+def packed(ids: Sequence[Ids], members: Sequence[int], d_model: int, budget: int) -> list[Group]:
+    """Prefix trees."""
 
     def shared(first: int, second: int) -> int:
-        return shared_length(ids[first], ids[second]) if owners is None or owners[first] == owners[second] else 0
+        return shared_length(ids[first], ids[second])
 
     def groups(members: list[int], stem: int) -> Iterator[Group]:
         overlaps = [0, *(shared(*pair) for pair in pairwise(members))]
@@ -179,4 +178,4 @@ def packed(
             row.width += length - common
         return built
 
-    return list(groups(order, 0))
+    return list(groups(tree_order(ids, members), 0))

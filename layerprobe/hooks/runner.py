@@ -34,7 +34,7 @@ class Read(NamedTuple):
     stop: int
 
 
-class Edit(Protocol):
+class Hooked(Protocol):
     """Hooks that change or watch a pass. Nothing before ``first_layer`` is touched."""
 
     @property
@@ -46,13 +46,14 @@ class Edit(Protocol):
 class Runner:
     """Plans the batches once, and runs them as often as asked.
 
-    Sequences with different ``owners`` share no token, for edits that must treat them differently.
+    ``marks`` has a number for each sequence, or for each of its tokens. Tokens that differ in it are never shared,
+    for edits that must treat them differently.
     """
 
     def __init__(
-        self, model: Model, ids: Sequence[Ids], reads: Sequence[Read], owners: Sequence[int] | None = None
+        self, model: Model, ids: Sequence[Ids], reads: Sequence[Read], marks: Sequence[int | Ids] | None = None
     ) -> None:
-        self.model, self.ids, self.reads, self.owners = model, ids, reads, owners
+        self.model, self.ids, self.reads, self.marks = model, ids, reads, marks
         self._reads_of = defaultdict(list)
         for index, read in enumerate(reads):
             self._reads_of[read.sequence].append(index)
@@ -69,7 +70,7 @@ class Runner:
     def run(
         self,
         taps: Sequence[Tap],
-        edits: Sequence[Edit] = (),
+        edits: Sequence[Hooked] = (),
         *,
         resume_at: int = 0,
         cache: StemCache | None = None,
@@ -102,7 +103,7 @@ class Runner:
         self,
         batches: Sequence[Batch],
         taps: Sequence[Tap],
-        edits: Sequence[Edit] = (),
+        edits: Sequence[Hooked] = (),
         on_progress: Callable[[float], None] = lambda share: None,
         cache: StemCache | None = None,
     ) -> list[Tensor]:
@@ -125,7 +126,7 @@ class Runner:
         batch: Batch,
         cache: StemCache,
         taps: Sequence[Tap],
-        edits: Sequence[Edit],
+        edits: Sequence[Hooked],
         pool: Callable[[Tensor], Tensor],
     ) -> list[Tensor]:
         pooled: dict[int, Tensor] = {}
@@ -200,10 +201,12 @@ class Runner:
         if short and may_pack(model):
             # Attention looks back only (the check confirms it), so tokens after the last read are idle.
             needed = [
-                ids[: max((self.reads[read].stop for read in self._reads_of[sequence]), default=1)]
-                for sequence, ids in enumerate(self.ids)
+                (np.asarray(mark, np.int64) << 32 | ids)[
+                    : max((self.reads[r].stop for r in self._reads_of[sequence]), default=1)
+                ]
+                for sequence, (ids, mark) in enumerate(zip(self.ids, self.marks or [0] * len(self.ids), strict=True))
             ]
-            trees = packed(needed, short, self.owners, model.config.hidden_size, budget)
+            trees = packed(needed, short, model.config.hidden_size, budget)
             size = sum(tree.stem + sum(row.width for row in tree.rows) for tree in trees)
             if size < 0.95 * sum(len(self.ids[sequence]) for sequence in short) and self._is_exact(trees):
                 groups = trees

@@ -1,6 +1,6 @@
 """From texts to token ids, and from a position to the tokens that it means."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from numbers import Integral
@@ -15,9 +15,11 @@ from layerprobe.texts import Messages, Text, check_texts, content
 
 Position = str | int | Sequence[tuple[int, int]]
 Ids = Int[np.ndarray, " token"]
+Offsets = Int[np.ndarray, "token 2"]  # characters of the text; none for a template's tokens
 
 # Some chat templates print today's date, which would change every number from one day to the next.
 CHAT_DATE = datetime(2025, 1, 1)
+_AT_ONCE: dict[str, Any] = {"enable_thinking": False}  # a reasoning model would open its thoughts, and not answer
 _INDICES = {"first": 0, "last": -1}
 _MARK = "\ue000"  # from the private use area, so in no template
 _BLOCK = 1024  # texts tokenised at a time: the tokenizer's records are far larger than the ids
@@ -81,6 +83,19 @@ def tokenize(
     return tokens
 
 
+def text_offsets(
+    model: Model, texts: Sequence[Text], template: str | None = None, chat: bool = False, **variables: Any
+) -> list[Offsets]:
+    before, after = _split_template(template)
+    chat = chat or any(not isinstance(text, str) for text in texts)
+    prompts = [_prompt(model.tokenizer, text, before + content(text) + after, chat, **variables) for text in texts]
+    found = []
+    for text, prompt, (_, offsets, _) in zip(texts, prompts, encoded(model, prompts, chat, True), strict=True):
+        first, last = _within_prompt(model.tokenizer, text, prompt, before, after, chat, **variables)
+        found.append(np.array(offsets, dtype=np.int32).clip(first, last) - first)
+    return found
+
+
 def render_chat(tokenizer: Any, messages: Messages, **variables: Any) -> str:
     """The chat as the model sees it: ready for the assistant's turn, unless that has been taken."""
     if not tokenizer.chat_template:
@@ -100,9 +115,14 @@ def render_chat(tokenizer: Any, messages: Messages, **variables: Any) -> str:
 def rendered_prompts(model: Model, prompts: Sequence[Text]) -> tuple[list[str], bool]:
     """Prompts to be answered at once, as strings, and whether they were chats."""
     check_texts(prompts)
-    # A reasoning model would otherwise open its thoughts, and not answer.
-    texts = [p if isinstance(p, str) else render_chat(model.tokenizer, p, enable_thinking=False) for p in prompts]
+    texts = [p if isinstance(p, str) else render_chat(model.tokenizer, p, **_AT_ONCE) for p in prompts]
     return texts, not isinstance(prompts[0], str)
+
+
+def encode_prompts(model: Model, prompts: Sequence[Text]) -> tuple[list[Ids], Callable[[], list[Offsets]]]:
+    """The ids of prompts to be answered at once, and a way to get their offsets."""
+    ids = list(open_ended(model, *rendered_prompts(model, prompts)))
+    return ids, lambda: text_offsets(model, prompts, **_AT_ONCE)
 
 
 def open_ended(model: Model, texts: list[str], chat: bool) -> Iterator[Ids]:
@@ -140,11 +160,11 @@ def _split_template(template: str | None) -> list[str]:
     return parts
 
 
-def _prompt(tokenizer: Any, text: Text, message: str, chat: bool) -> str:
+def _prompt(tokenizer: Any, text: Text, message: str, chat: bool, **variables: Any) -> str:
     if not chat:
         return message
     *earlier, last = [{"role": "user"}] if isinstance(text, str) else text
-    return render_chat(tokenizer, [*earlier, {**last, "content": message}])
+    return render_chat(tokenizer, [*earlier, {**last, "content": message}], **variables)
 
 
 def encoded(model: Model, prompts: list[str], chat: bool, by_character: bool = False) -> Iterator[tuple[Ids, Any, Any]]:
@@ -171,11 +191,13 @@ def encoded(model: Model, prompts: list[str], chat: bool, by_character: bool = F
             yield np.array(ids, dtype=np.int32), offsets, block["special_tokens_mask"][row]
 
 
-def _within_prompt(tokenizer: Any, text: Text, prompt: str, before: str, after: str, chat: bool) -> tuple[int, int]:
+def _within_prompt(
+    tokenizer: Any, text: Text, prompt: str, before: str, after: str, chat: bool, **variables: Any
+) -> tuple[int, int]:
     """The characters of the prompt that are the text itself."""
     message = before + content(text) + after
     # The header may hold the same letters as a short text, and templates may trim the message.
-    header = _prompt(tokenizer, text, _MARK, chat).rfind(_MARK)
+    header = _prompt(tokenizer, text, _MARK, chat, **variables).rfind(_MARK)
     if (found := prompt.find(message.strip(), header)) < 0:
         return 0, 0
     first = found - (len(message) - len(message.lstrip())) + len(before)

@@ -21,7 +21,7 @@ from layerprobe.hooks.activations import Activations
 from layerprobe.hooks.capture import capture
 from layerprobe.hooks.generation import Generation, generate
 from layerprobe.hooks.model import Model
-from layerprobe.hooks.options import score_options, tokenize_options
+from layerprobe.hooks.options import score_choices, tokenize_options
 from layerprobe.hooks.tokens import takes_system_message
 
 Rows = Int[np.ndarray, " row"]
@@ -79,7 +79,7 @@ class Answers:
         if "response" not in self.quiz.rows:
             return np.array([own.log_probability for own in self._greedy])
         choices = tokenize_options(self.model, self._open_prompts, [[text or "."] for text in self.responses])
-        means = score_options(self.model, choices, self.store)[:, 0] / [len(own.options[0]) for own in choices]
+        means = score_choices(self.model, choices, self.store)[:, 0] / [len(own.options[0]) for own in choices]
         return np.where([bool(text) for text in self.responses], means, -np.inf)
 
     @cached_property
@@ -114,7 +114,7 @@ class Answers:
     def _greedy(self) -> list[Generation]:
         return [own for (own,) in self._generated(self._open_prompts)]
 
-    def _generated(self, prompts: Sequence[Any], **sampling: int) -> list[list[Generation]]:
+    def _generated(self, prompts: Sequence[Any], **sampling: Any) -> list[list[Generation]]:
         return generate(self.model, prompts, self.asking.max_new_tokens, store=self.store, **sampling)
 
     @cached_property
@@ -126,7 +126,7 @@ class Answers:
         asking, questions = self.asking, self.quiz.questions()
         shots = read_quiz(asking.shots, answer_as="text").questions() if asking.shots else None
         task = MultipleChoice.of(self.model, questions, asking.score, shots, asking.chat)
-        scores = score_options(self.model, task.choices, self.store)
+        scores = score_choices(self.model, task.choices, self.store)
         logs = task.log_probabilities(scores)
         chosen = logs.argmax(1)
         # Turned so that the chosen option comes first: outcome 0 is then "right", as for every other method.

@@ -19,7 +19,7 @@ from layerprobe.data.prompts import VERBAL_QUERY, VERDICT_QUERY, VERDICTS
 from layerprobe.errors import InputError, renumbered
 from layerprobe.hooks.generation import generate
 from layerprobe.hooks.model import Model
-from layerprobe.hooks.options import Choice, score_options, tokenize_options
+from layerprobe.hooks.options import Choice, score_choices, tokenize_options
 from layerprobe.probes import mlp
 from layerprobe.probes.crossfit import Fit, cross_fit
 from layerprobe.probes.estimators import LogisticProbe, Scaling
@@ -190,7 +190,7 @@ def verdict_choices(model: Model, queries: Sequence[str]) -> list[Choice]:
 
 def verdict_logits(model: Model, answers: Answers, rows: Rows, store: str | Path | None) -> Logits:
     with renumbered(rows.tolist()):
-        return score_options(model, verdict_choices(model, answers.texts(rows, VERDICT_QUERY)), store)[:, :2]
+        return score_choices(model, verdict_choices(model, answers.texts(rows, VERDICT_QUERY)), store)[:, :2]
 
 
 @torch.no_grad()
