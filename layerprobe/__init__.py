@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     from layerprobe.analysis.confidence.tuning import Lora as Lora
     from layerprobe.analysis.confidence.tuning import LoraPrompt as LoraPrompt
     from layerprobe.analysis.metrics import ece as ece
+    from layerprobe.analysis.pathways.figures import plot_flips as plot_flips
+    from layerprobe.analysis.pathways.result import PathwaysResult as PathwaysResult
+    from layerprobe.analysis.pathways.study import pathways as pathways
     from layerprobe.analysis.result import load_result as load_result
     from layerprobe.analysis.routing import routing as routing
     from layerprobe.analysis.routing_result import RoutingResult as RoutingResult
@@ -26,9 +29,11 @@ if TYPE_CHECKING:
     from layerprobe.analysis.sweep_figures import plot_models as plot_models
     from layerprobe.analysis.sweep_result import SweepResult as SweepResult
     from layerprobe.data.examples import read_examples as read_examples
+    from layerprobe.data.marking import mark_questions as mark_questions
     from layerprobe.data.questions import read_questions as read_questions
     from layerprobe.data.quiz import read_quiz as read_quiz
     from layerprobe.data.samples import cities as cities
+    from layerprobe.data.samples import city_facts as city_facts
     from layerprobe.data.samples import city_questions as city_questions
     from layerprobe.errors import InputError as InputError
     from layerprobe.hooks.activations import Activations as Activations
@@ -63,6 +68,7 @@ _HOMES = {
     "MassMeanProbe": "probes.estimators",
     "Method": "analysis.confidence.methods",
     "Patch": "hooks.edits",
+    "PathwaysResult": "analysis.pathways.result",
     "Probe": "analysis.confidence.methods",
     "ProjectOut": "hooks.edits",
     "RoutingResult": "analysis.routing_result",
@@ -71,6 +77,7 @@ _HOMES = {
     "SweepResult": "analysis.sweep_result",
     "capture": "hooks.capture",
     "cities": "data.samples",
+    "city_facts": "data.samples",
     "city_questions": "data.samples",
     "confidence": "analysis.confidence.study",
     "distributed": "workers",
@@ -79,6 +86,9 @@ _HOMES = {
     "load_estimator": "analysis.confidence.estimator",
     "load_model": "hooks.model",
     "load_result": "analysis.result",
+    "mark_questions": "data.marking",
+    "pathways": "analysis.pathways.study",
+    "plot_flips": "analysis.pathways.figures",
     "plot_methods": "analysis.confidence.figures",
     "plot_models": "analysis.sweep_figures",
     "plot_sizes": "analysis.confidence.figures",

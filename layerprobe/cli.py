@@ -42,6 +42,9 @@ AnswerColumn = Annotated[str | None, Option(help="The column of right answers, i
 AnswerAs = Annotated[str | None, Option(help="letter, text, from0 or from1, if it is not obvious.")]
 Shots = Annotated[Path | None, Option(help="A file of solved questions to show first.")]
 ShotCount = Annotated[int | None, Option(min=1, help="How many of them; by default 5.")]
+MaxNewTokens = Annotated[int, Option(min=1, help="The most tokens in a free answer.")]
+ResponseColumn = Annotated[str | None, Option(help="A column of answers that are already generated.")]
+VerdictColumn = Annotated[str | None, Option(help="A column of their verdicts.")]
 
 ModelName = Annotated[str, Option(help="A Hugging Face name, or a model or adapter folder.")]
 Revision = Annotated[str | None, Option(help="A branch, tag or commit on the hub.")]
@@ -215,14 +218,8 @@ def routing(
         "layers": _layers(layers),
         "temperatures": _numbers(temperatures),
         "shots": shots and read_questions(shots, **columns, limit=n_shots or 5, seed=seed, encoding=encoding),
-        "store": None if no_store else _store(store),
     }
-    import layerprobe as lp
-
-    with lp.distributed():
-        lp.RoutingResult.check_folder(out)
-        result = lp.routing(lp.load_model(**_loading(given), lazy=True), questions, **study)
-        _say(f"{result.summary()}\nReport: {result.save(out)}")
+    _run("routing", questions, study, given)
 
 
 @app.command()
@@ -243,14 +240,14 @@ def confidence(
     shots: Shots = None,
     n_shots: ShotCount = None,
     chat: Annotated[bool | None, Option(help="Use the chat template; by default except for option texts.")] = None,
-    max_new_tokens: Annotated[int, Option(min=1, help="The most tokens in a free answer.")] = 30,
+    max_new_tokens: MaxNewTokens = 30,
     samples: Annotated[int, Option(min=1, help="How many answers the sampling method draws.")] = 10,
     question: QuestionColumn = None,
     options: OptionColumns = None,
     answer: AnswerColumn = None,
     answer_as: AnswerAs = None,
-    response: Annotated[str | None, Option(help="A column of answers that are already generated.")] = None,
-    correct: Annotated[str | None, Option(help="A column of their verdicts.")] = None,
+    response: ResponseColumn = None,
+    correct: VerdictColumn = None,
     bins: Bins = 10,
     store: StoreFolder = None,
     no_store: NoStore = False,
@@ -276,16 +273,62 @@ def confidence(
         "test": read_quiz(test, **reading) if test else None,
         "sizes": sizes and [int(size) if size.is_integer() else size for size in _numbers(sizes)],
         "shots": shots and read_quiz(shots, **columns, limit=n_shots or 5),
-        "store": None if no_store else _store(store),
     }
     import layerprobe as lp
 
     tuned = {kind.name: kind(lora_epochs) for kind in (lp.Lora, lp.LoraPrompt)}
     study["methods"] = [tuned.get(name, name) for name in methods.replace(" ", "").split(",")]
-    with lp.distributed():
-        lp.ConfidenceResult.check_folder(out)
-        result = lp.confidence(lp.load_model(**_loading(given), lazy=True), quiz, **study)
-        _say(f"{result.summary()}\nReport: {result.save(out)}")
+    _run("confidence", quiz, study, given)
+
+
+@app.command()
+def pathways(
+    files: Annotated[list[Path], Argument(help="Files of open questions, each a data set of its own.")],
+    model: ModelName,
+    out: Out,
+    subject: Annotated[str | None, Option(help="The column of each question's subject.")] = None,
+    property: Annotated[str | None, Option(help="The column of what is asked about the subject.")] = None,
+    template: Annotated[
+        list[str] | None, Option(help="A form such as 'Who wrote {subject}?'. May be repeated.")
+    ] = None,
+    site: Annotated[str, Option(help="resid_pre, resid_mid, resid_post, attn_out, mlp_out or z.")] = "mlp_out",
+    layers: Layers = None,
+    draws: Annotated[int, Option(min=1, help="Donors, and random knockouts, for each sample.")] = 5,
+    zero_pattern: Annotated[bool, Option("--zero-pattern", help="Knock out after the softmax, not before.")] = False,
+    shots: Shots = None,
+    n_shots: ShotCount = None,
+    chat: Annotated[bool | None, Option(help="Use the chat template; by default if there is one.")] = None,
+    max_new_tokens: MaxNewTokens = 30,
+    question: QuestionColumn = None,
+    options: OptionColumns = None,
+    answer: AnswerColumn = None,
+    answer_as: AnswerAs = None,
+    response: ResponseColumn = None,
+    correct: VerdictColumn = None,
+    store: StoreFolder = None,
+    no_store: NoStore = False,
+    limit: Limit = None,
+    seed: Seed = 0,
+    sheet: Sheet = None,
+    encoding: Encoding = None,
+    revision: Revision = None,
+    dtype: Dtype = None,
+    device: Device = None,
+    device_map: DeviceMap = None,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Trace whether the signal that an answer is wrong comes from the question or from the answer."""
+    given = locals()
+    from layerprobe.data.quiz import read_quiz
+
+    columns: dict[str, Any] = _question_columns(given) | _picked(given, "seed sheet encoding") | {"format": "open"}
+    names = [file.stem for file in files] if len({file.stem for file in files}) == len(files) else map(str, files)
+    quizzes = [read_quiz(file, **columns, **_picked(given, "response correct limit")) for file in files]
+    study = _picked(given, "subject property template site draws zero_pattern chat max_new_tokens seed") | {
+        "layers": _layers(layers),
+        "shots": shots and read_quiz(shots, **columns, limit=n_shots or 5),
+    }
+    _run("pathways", dict(zip(names, quizzes, strict=True)), study, given)
 
 
 @cache.command("list")
@@ -322,6 +365,19 @@ def main() -> None:
         app()
     except InputError as error:
         sys.exit(f"Error: {error}")
+
+
+def _run(study: str, data: Any, settings: dict[str, Any], given: dict[str, Any]) -> None:
+    import layerprobe as lp
+
+    with lp.distributed():
+        getattr(lp, f"{study.title()}Result").check_folder(given["out"])
+        model, store = (
+            lp.load_model(**_loading(given), lazy=True),
+            None if given["no_store"] else _store(given["store"]),
+        )
+        result = getattr(lp, study)(model, data, **settings, store=store)
+        _say(f"{result.summary()}\nReport: {result.save(given['out'])}")
 
 
 def _picked(given: dict[str, Any], names: str) -> dict[str, Any]:

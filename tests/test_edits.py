@@ -181,8 +181,10 @@ def composed(model, prompts, row):
     return edits, hooks + changing("hook_resid_post", [2], slice(None), lambda states, n: states + 0.3 * DIRECTION)
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "gpt_neo"])
-def test_generation_and_options_under_several_edits(family, texts):
+@pytest.mark.parametrize(("family", "cached"), [("llama", True), ("mistral", True), ("llama", False)])
+def test_generation_and_options_under_several_edits(family, cached, texts, monkeypatch):
+    if not cached:
+        monkeypatch.setattr("layerprobe.hooks.decoding._may_cache", lambda *args: False)
     model, prompts, option = tiny.model(family), [SHOTS + text for text in texts[:11]], "Peru or Norway"
     model.batch_tokens, bridge, edits = 96, bridged(model), composed(model, prompts, 0)[0]
     said, scores = lp.generate(model, prompts, 5, edits=edits), lp.score_options(model, prompts, [option], edits=edits)

@@ -35,13 +35,16 @@ def html(
     return page.render(run=run, summary=summary, pictures=pictures, listings=listings)
 
 
-def with_intervals(table: pd.DataFrame, keys: Sequence[str], metrics: Sequence[str]) -> pd.DataFrame:
+def with_intervals(table: pd.DataFrame, keys: Sequence[str], metrics: Sequence[str], digits: int = 3) -> pd.DataFrame:
     """A tidy table turned for reading: a column for each metric, with cells such as ``0.912 [0.884, 0.939]``."""
     rows: dict[tuple[Any, ...], dict[str, str]] = {}
     for row in table[table.metric.isin(metrics)].to_dict("records"):
         key = tuple("" if pd.isna(row[name]) else row[name] for name in keys)
-        interval = "" if pd.isna(row["low"]) else f" [{row['low']:.3f},\N{NO-BREAK SPACE}{row['high']:.3f}]"
-        rows.setdefault(key, dict.fromkeys(metrics, ""))[row["metric"]] = f"{row['value']:.3f}{interval}"
+        interval = (
+            "" if pd.isna(row["low"]) else f" [{row['low']:.{digits}f},\N{NO-BREAK SPACE}{row['high']:.{digits}f}]"
+        )
+        value = f"{row['value']:,.0f}" if row["metric"] == "n" else f"{row['value']:.{digits}f}"
+        rows.setdefault(key, dict.fromkeys(metrics, ""))[row["metric"]] = value + interval
     return pd.DataFrame([[*key, *cells.values()] for key, cells in rows.items()], columns=[*keys, *metrics])
 
 

@@ -1,6 +1,6 @@
 """Questions for a model to answer, with options or without, and any answers that the user brings."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -28,6 +28,7 @@ class Quiz:
     rows: pd.DataFrame
     name: str
     unit: str = "row"
+    table: Table | None = None  # all of the source's columns, if there is one source
 
     @classmethod
     def of(cls, questions: Questions) -> Self:
@@ -48,9 +49,18 @@ class Quiz:
                 f"{self.name} and {other.name} are of different kinds: only one has options, responses or verdicts. "
                 "Use format 'open', and bring answers in all the files or in none."
             )
-        return replace(
-            self, rows=pd.concat([self.rows, other.rows], ignore_index=True), name=f"{self.name}, {other.name}"
-        )
+        rows = pd.concat([self.rows, other.rows], ignore_index=True)
+        return replace(self, rows=rows, name=f"{self.name}, {other.name}", table=None)
+
+    @property
+    def columns(self) -> Collection[str]:
+        return self.table.columns if self.table else ()
+
+    def column(self, name: str) -> list[Any]:
+        if self.table is None:
+            raise InputError(f"Only one file of open questions keeps columns such as {name!r}. Read each by itself.")
+        cells = dict(zip(self.table.numbers, self.table.column(name), strict=True))
+        return [cells[number] for number in self.rows.source]
 
     @property
     def format(self) -> str:
@@ -149,7 +159,9 @@ def _open(table: Table, question: str, answer: str | None, response: str | None,
             )
     if not correct and len(rows) > 3 and all(own in [[mark] for mark in "ABCDEabcde"] for own in rows.aliases):
         raise InputError(f"The answers in {table.name} are letters. Name their options with options= (--options).")
-    return Quiz(rows, table.name, table.unit)
+    return Quiz(
+        rows, table.name, table.unit, replace(table, columns=table.columns | {"question": table.column(question)})
+    )
 
 
 def _aliases(cell: Any, column: str) -> list[str]:

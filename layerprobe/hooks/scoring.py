@@ -1,6 +1,6 @@
 """Option scoring for users: texts and edits in, log-probabilities out."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -57,7 +57,7 @@ def _prepared(
 ) -> tuple[Editing, list[Choice]]:
     prompts, given = as_chats(listed(prompts), chat), [options] if isinstance(options, str) else list(options)
     each: list[Any] = [given] * len(prompts) if all(isinstance(own, str) for own in given) else given
-    readable = (isinstance(own, Iterable) and not isinstance(own, str) and len(own) for own in each)
+    readable = (isinstance(own, Collection) and not isinstance(own, str) and len(own) for own in each)
     if (
         len(each) != len(prompts)
         or not all(readable)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +14,18 @@ from xxhash import xxh3_64_intdigest
 
 from layerprobe import workers
 from layerprobe.analysis.multiple_choice import MultipleChoice
-from layerprobe.data.grading import Judge, matches
-from layerprobe.data.prompts import open_prompts, option_prompts, plain_question
+from layerprobe.data.grading import Judge, matches, words
+from layerprobe.data.prompts import OPEN_SHOTS, open_prompts, option_prompts, plain_question
 from layerprobe.data.quiz import Quiz, read_quiz
-from layerprobe.errors import renumbered
+from layerprobe.errors import InputError, RowError, renumbered
 from layerprobe.hooks.activations import Activations
 from layerprobe.hooks.capture import capture
 from layerprobe.hooks.generation import Generation, generate
 from layerprobe.hooks.model import Model
-from layerprobe.hooks.options import score_choices, tokenize_options
-from layerprobe.hooks.tokens import takes_system_message
+from layerprobe.hooks.options import Choice, score_choices, tokenize_options
+from layerprobe.hooks.tokens import Ids, encode_prompts, takes_system_message
+
+SHOTS = 5
 
 Rows = Int[np.ndarray, " row"]
 
@@ -78,9 +81,16 @@ class Answers:
             return self.option_logs[:, 0]
         if "response" not in self.quiz.rows:
             return np.array([own.log_probability for own in self._greedy])
-        choices = tokenize_options(self.model, self._open_prompts, [[text or "."] for text in self.responses])
+        choices = self._brought()
         means = score_choices(self.model, choices, self.store)[:, 0] / [len(own.options[0]) for own in choices]
         return np.where([bool(text) for text in self.responses], means, -np.inf)
+
+    def tokens(self) -> list[tuple[Ids, Ids]]:
+        """Of each open prompt, and of its answer as it was generated."""
+        if "response" in self.quiz.rows:
+            return [(own.prompt, own.options[0]) for own in self._brought()]
+        prompts, _ = encode_prompts(self.model, self.open_prompts)
+        return [(prompt, own.tokens) for prompt, own in zip(prompts, self._greedy, strict=True)]
 
     @cached_property
     def activations(self) -> Activations:
@@ -96,7 +106,7 @@ class Answers:
             chosen = softmax(self.option_logs[rows], axis=1)[:, 0]
             return np.array([chance.binomial(count, p) for chance, p in zip(chances, chosen, strict=True)]) / count
         with renumbered(rows.tolist()):
-            drawn = self._generated([self._open_prompts[row] for row in rows], samples=count, seed=seed)
+            drawn = self._generated([self.open_prompts[row] for row in rows], samples=count, seed=seed)
         same = np.array([[self._agree(row, own.text) for own in lines] for row, lines in zip(rows, drawn, strict=True)])
         weights = np.array([[np.exp(own.log_probability) if weighted else 1 for own in lines] for lines in drawn])
         return (same * weights).sum(1) / weights.sum(1).clip(min=1e-300)
@@ -107,18 +117,21 @@ class Answers:
             return bool(self.judge(self.stems[row], sample, [given]))
         return matches(sample, [given]) or matches(given, [sample])
 
+    def _brought(self) -> list[Choice]:
+        return tokenize_options(self.model, self.open_prompts, [[text or "."] for text in self.responses])
+
     def _identity(self, row: int) -> bytes:
         return repr((self.stems[row], self.quiz.rows.options[row])).encode()
 
     @cached_property
     def _greedy(self) -> list[Generation]:
-        return [own for (own,) in self._generated(self._open_prompts)]
+        return [own for (own,) in self._generated(self.open_prompts)]
 
     def _generated(self, prompts: Sequence[Any], **sampling: Any) -> list[list[Generation]]:
         return generate(self.model, prompts, self.asking.max_new_tokens, store=self.store, **sampling)
 
     @cached_property
-    def _open_prompts(self) -> list[Any]:
+    def open_prompts(self) -> list[Any]:
         chat, shots = self.asking.chat, [(shot["question"], shot["answer"]) for shot in self.asking.shots]
         return open_prompts(self.stems, shots, chat=chat, system=chat and takes_system_message(self.model.tokenizer))
 
@@ -136,3 +149,22 @@ class Answers:
         self.responses, self.golds = (
             [own[i] for own, i in zip(marks, at, strict=True)] for at in (chosen, task.answers)
         )
+
+
+def solved_shots(shots: Any, quiz: Quiz, seed: int) -> list[dict[str, Any]]:
+    if shots is None:
+        asked = {tuple(words(stem)) for stem in quiz.rows.question}
+        pairs = OPEN_SHOTS if quiz.format == "open" else ()
+        return [{"question": stem, "answer": answer} for stem, answer in pairs if tuple(words(stem)) not in asked]
+    rows = read_quiz(shots, format=quiz.format, limit=None if isinstance(shots, Quiz) else SHOTS, seed=seed).rows
+    if quiz.format == "open" and (given := quiz.rows.question.map(words).isin(rows.question.map(words))).any():
+        cause = "A shot gives away the answer to the question"
+        raise RowError(cause, quiz.rows.source[given], "Take the shots from another file.", quiz.unit)
+    return rows.assign(answer=rows.aliases.str[0]).filter(["question", "options", "answer"]).to_dict("records")
+
+
+def check_counts(**numbers: Any) -> None:
+    for name, number in numbers.items():
+        least, most = (0, 2**31) if name == "seed" else (1, 1000)
+        if not (isinstance(number, Integral) and least <= int(number) <= most):
+            raise InputError(f"Got {name}={number}. Give a whole number from {least} to {most:,}.")

@@ -4,7 +4,6 @@ import logging
 import time
 from collections.abc import Iterable
 from dataclasses import asdict
-from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ import xxhash
 
 from layerprobe import workers
 from layerprobe.analysis.confidence import tables
-from layerprobe.analysis.confidence.answers import Answers, Asking, Rows
+from layerprobe.analysis.confidence.answers import Answers, Asking, Rows, check_counts, solved_shots
 from layerprobe.analysis.confidence.cells import DEFAULT_METHODS, Cell, checked_methods, run_cell
 from layerprobe.analysis.confidence.estimator import signature
 from layerprobe.analysis.confidence.methods import Method
@@ -21,15 +20,13 @@ from layerprobe.analysis.confidence.parts import Parts, make_parts
 from layerprobe.analysis.confidence.result import ConfidenceResult
 from layerprobe.analysis.metrics import Bins, Bootstrap
 from layerprobe.analysis.result import run_record
-from layerprobe.data.grading import Judge, words
-from layerprobe.data.prompts import OPEN_SHOTS
+from layerprobe.data.grading import Judge
 from layerprobe.data.quiz import Quiz, read_quiz
-from layerprobe.errors import InputError, RowError
+from layerprobe.errors import InputError
 from layerprobe.hooks.model import Model, load_model
 
 log = logging.getLogger(__name__)
 
-SHOTS = 5
 _FEW = 3  # of right or of wrong answers: less cannot be cross-validated
 
 
@@ -76,9 +73,11 @@ def confidence(
     chosen, quiz = checked_methods(methods), read_quiz(questions, format=format)
     test = None if test is None else read_quiz(test, format=quiz.format)
     repeats = (1 if sizes is None else 3) if repeats is None else repeats
-    _check_settings(score, repeats=repeats, max_new_tokens=max_new_tokens, samples=samples, seed=seed)
+    if score not in ("text", "letter"):
+        raise InputError(f"Unknown score {score!r}. Choose from text, letter.")
+    check_counts(repeats=repeats, max_new_tokens=max_new_tokens, samples=samples, seed=seed)
     parts = make_parts(quiz, test, validation_size, sizes, repeats * any(own.trained for own in chosen), seed)
-    solved = _shots(shots, parts.quiz, seed)
+    solved = solved_shots(shots, parts.quiz, seed)
     bootstrap = Bootstrap(parts.groups[parts.test], Bins(bins), 1000, seed)
     model = load_model(model, lazy=True)
     for method in chosen:
@@ -145,27 +144,6 @@ def _cells(methods: list[Method], answers: Answers, parts: Parts) -> list[Cell]:
     cells = [cell(method, np.arange(0), 0) for method in methods if not method.trained]
     cells += workers.share(fitted, jobs, "Methods", "fit")
     return sorted(cells, key=lambda own: [method.name for method in methods].index(own.method))
-
-
-def _shots(shots: Any, quiz: Quiz, seed: int) -> list[dict[str, Any]]:
-    if shots is None:
-        asked = {tuple(words(stem)) for stem in quiz.rows.question}
-        pairs = OPEN_SHOTS if quiz.format == "open" else ()
-        return [{"question": stem, "answer": answer} for stem, answer in pairs if tuple(words(stem)) not in asked]
-    rows = read_quiz(shots, format=quiz.format, limit=None if isinstance(shots, Quiz) else SHOTS, seed=seed).rows
-    if quiz.format == "open" and (given := quiz.rows.question.map(words).isin(rows.question.map(words))).any():
-        cause = "A shot gives away the answer to the question"
-        raise RowError(cause, quiz.rows.source[given], "Take the shots from another file.", quiz.unit)
-    return rows.assign(answer=rows.aliases.str[0]).filter(["question", "options", "answer"]).to_dict("records")
-
-
-def _check_settings(score: str, **numbers: Any) -> None:
-    if score not in ("text", "letter"):
-        raise InputError(f"Unknown score {score!r}. Choose from text, letter.")
-    for name, number in numbers.items():
-        least, most = (0, 2**31) if name == "seed" else (1, 1000)
-        if not (isinstance(number, Integral) and least <= int(number) <= most):
-            raise InputError(f"Got {name}={number}. Give a whole number from {least} to {most:,}.")
 
 
 def _check_outcomes(answers: Answers, parts: Parts) -> None:

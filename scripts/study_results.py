@@ -1,0 +1,98 @@
+"""Runs the confidence and pathways studies behind docs/results, and keeps the files that hold no question."""
+
+import argparse
+import shutil
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import layerprobe as lp
+
+RESULTS = Path(__file__).parents[1] / "docs/results"
+ALL = ["logits", "verbal", "zero_shot", "sampling", "probe", "lora", "lora_prompt", "layer_probe"]
+TRIVIA = ["triviaqa/evouna_TQ.json", "triviaqa/triviaqa_test.jsonl"]
+OTHERS = ["nq_open/NQ-open.dev.jsonl", "popqa/popqa_question_answer.jsonl", "hotpotqa/hotpot_dev_v1_simplified.json"]
+POPQA_TEMPLATES = [
+    "What is {subject}'s occupation?",
+    "In what city was {subject} born?",
+    "In what country is {subject}?",
+    "What sport does {subject} play?",
+    "Who was the screenwriter for {subject}?",
+    *(f"What {asked} is {{subject}}?" for asked in ("genre", "color")),
+    *(f"What is the {asked} of {{subject}}?" for asked in ("capital", "religion")),
+    *(f"Who is the {asked} of {{subject}}?" for asked in ("father", "mother", "author")),
+    *(f"Who was the {asked} of {{subject}}?" for asked in ("producer", "director", "composer")),
+    "What is {subject} the capital of?",
+]
+
+
+class UnitsAlone(lp.LayerProbe):
+    name = "units_alone"
+
+
+def trivia(run, data):
+    quiz = replace(lp.read_quiz([data / name for name in TRIVIA]), name="TriviaQA")
+    yield "confidence-triviaqa", run("360M", quiz, methods=ALL)
+    yield "confidence-triviaqa-feature", run("360M", quiz, methods=["layer_probe", UnitsAlone(log_probability=False)])
+
+
+def mmlu(format, run, data):
+    quiz = lp.read_quiz(sorted(data.glob("mmlu/test/*.csv")))
+    short = replace(quiz.take(quiz.rows.question.str.len().to_numpy() <= 200), name="MMLU").sample(800, seed=0)
+    yield f"confidence-mmlu-{format}", run("360M", short, format=format, methods=ALL)
+
+
+def curves(size, run, data):
+    pool = replace(lp.read_quiz([data / name for name in TRIVIA + OTHERS]), name="TriviaQA, NQ, PopQA, HotpotQA")
+    run = partial(run, size, pool, test=pool.sample(700, seed=0), validation_size=300, repeats=1)
+    baselines, sizes = ["zero_shot", "sampling"], [100, 300, 1000, 3000, 10_000]
+    yield f"confidence-probes-{size}", run(methods=[*baselines, "probe", "layer_probe"], sizes=sizes)
+    yield f"confidence-lora-{size}", run(methods=[*baselines, "lora_prompt"], sizes=sizes[:3])
+
+
+def pathways(size, run, data):
+    nq, popqa, hotpotqa = (lp.read_quiz(data / name) for name in OTHERS)
+    sets = {
+        "PopQA": lp.mark_questions(popqa.sample(2000, seed=0), template=POPQA_TEMPLATES),
+        "TriviaQA": lp.read_quiz([data / name for name in TRIVIA], limit=2000),
+        "HotpotQA": hotpotqa.sample(2000, seed=0),
+        "NQ": nq,
+        "Cities": lp.city_facts(),
+    }
+    yield f"pathways-{size}", run(size, sets, lp.pathways, draws=3)
+
+
+STUDIES = {
+    "triviaqa": trivia,
+    "mmlu-mc": partial(mmlu, "mc"),
+    "mmlu-open": partial(mmlu, "open"),
+    "curves-135M": partial(curves, "135M"),
+    "curves-360M": partial(curves, "360M"),
+    "pathways-135M": partial(pathways, "135M"),
+    "pathways-360M": partial(pathways, "360M"),
+}
+
+
+def main():
+    arguments = argparse.ArgumentParser(description=__doc__)
+    arguments.add_argument("data", type=Path, help="the folder of public data sets, as in docs/performance.md")
+    arguments.add_argument("studies", nargs="+", choices=STUDIES)
+    options = arguments.parse_args()
+
+    def run(size, quiz, study=lp.confidence, **settings):
+        model = lp.load_model(f"HuggingFaceTB/SmolLM2-{size}-Instruct", dtype="bfloat16", lazy=True)
+        return study(model, quiz, store="out/store", **settings)
+
+    for study in options.studies:
+        for name, result in STUDIES[study](run, options.data):
+            print(name, result, flush=True)
+            whole, kept = result.save(f"out/{name}").parent, RESULTS / name
+            kept.mkdir(parents=True, exist_ok=True)
+            for file in {"metrics.csv", "run.json", "fits.csv", "layers.csv", "bins.csv"} & {
+                own.name for own in whole.iterdir()
+            }:
+                shutil.copy(whole / file, kept)
+
+
+if __name__ == "__main__":
+    main()
