@@ -14,7 +14,7 @@ OPTIONS = ["the", "a", "no"]
 
 
 class Bridged:
-    """At its best: sorted batches, logits at the last token alone, and each layer started from its cached input."""
+    """At its best: sorted batches, and logits at the last token alone. Its `start_at_layer` skips no work."""
 
     def __init__(self, model, bridge, prompts, spans, layers):
         self.bridge, self.layers, self.device = bridge, layers, model.device
@@ -60,16 +60,10 @@ class Bridged:
 
     @torch.no_grad()
     def swept(self, hooks, size):
-        scores, names = [], [f"blocks.{layer}.hook_resid_pre" for layer in self.layers]
+        scores = []
         for rows, inputs, last in self.batches(size):
-            _, cache = self.bridge.run_with_cache(
-                inputs.input_ids, names_filter=names, stop_at_layer=self.layers[-1] + 1
-            )
             edit, read = hooks(rows, inputs), ("ln_final.hook_out", lambda x, hook, last=last: x[last][:, None])
-            logits = [
-                self.bridge.run_with_hooks(cache[name], start_at_layer=layer, fwd_hooks=[edit(layer), read])
-                for layer, name in zip(self.layers, names, strict=True)
-            ]
+            logits = [self.bridge.run_with_hooks(inputs.input_ids, fwd_hooks=[edit(n), read]) for n in self.layers]
             scores.append(torch.stack(logits)[:, :, 0].float().log_softmax(-1)[..., self.options])
         return torch.cat(scores, 1)[:, self.order.argsort()].cpu().numpy()
 
