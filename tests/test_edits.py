@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
+import transformers
 from transformer_lens.model_bridge.sources import build_bridge_from_module
 
 import layerprobe as lp
@@ -220,6 +221,37 @@ def test_spans_are_characters_of_the_text_within_a_template_or_chat(llama):
     assert scores[0] == pytest.approx(scores[1], abs=1e-5)
 
 
+def test_donors_get_the_chat_template_too(llama, texts):
+    chats, same = [[{"role": "user", "content": text}] for text in texts[:2]], lp.Patch(texts[:2], at="last")
+    wanted = lp.score_options(llama, chats, ["a"])
+    np.testing.assert_allclose(lp.score_options(llama, texts[:2], ["a"], chat=True, edits=same), wanted, atol=1e-5)
+    assert tiny.relative_error(*(lp.capture(llama, chats, edits=own).tensor() for own in (same, []))) < 1e-5
+
+
+def test_an_edit_keeps_its_own_copy_of_what_it_is_given(llama, texts):
+    direction, spans = DIRECTION.numpy().copy(), [(4, 8), (0, 3)]
+    wanted = lp.capture(llama, texts[:2], edits=[lp.Knockout(spans, layers=[0, 1]), lp.AddDirection(DIRECTION)])
+    forms = iter(spans), [iter([own]) for own in spans], torch.tensor(spans)
+    edits = [[lp.Knockout(own, layers=iter([0, 1])), lp.AddDirection(direction)] for own in forms]
+    direction *= 2
+    for own in edits * 2:
+        assert torch.equal(lp.capture(llama, texts[:2], edits=own).tensor(), wanted.tensor())
+
+
+@pytest.mark.parametrize("zero_pattern", [False, True])
+def test_some_heads_of_a_lone_sequence_while_generating(llama, texts, zero_pattern):
+    edit = lp.Knockout((4, 17), heads=1, zero_pattern=zero_pattern)
+    (alone,), (among, *_) = (lp.generate(llama, own, 4, edits=edit)[0] for own in (texts[:1], texts[:9]))
+    assert alone.log_probability == pytest.approx(among.log_probability, abs=1e-5)
+
+
+def test_knockout_reaches_attention_that_lies_deep_in_a_block():
+    config = transformers.T5Config(vocab_size=tiny.VOCABULARY, d_model=32, d_kv=8, d_ff=32, num_layers=2, num_heads=4)
+    model, texts = lp.load_model(transformers.T5EncoderModel(config), tokenizer=tiny.tokenizer()), ["a#%b", "a&!b"]
+    clean, masked = (lp.capture(model, texts, edits=own).tensor() for own in ([], lp.Knockout((1, 3))))
+    assert tiny.relative_error(*masked.unbind(1)) < 1e-5 < 1e-3 < tiny.relative_error(*clean.unbind(1))
+
+
 def test_tokens_that_are_edited_alike_are_shared(llama, texts, passes):
     prompts = [SHOTS + text for text in texts[:24]]
     lp.capture(llama, prompts)
@@ -271,13 +303,13 @@ def test_the_store_tells_every_edit_apart(llama, texts, tmp_path, passes):
 
 
 def test_a_model_that_cannot_honour_a_knockout_raises_and_is_left_as_it_was(texts):
-    from transformers import AttentionInterface
-
     mamba, llama = tiny.model("mamba"), tiny.model()
-    AttentionInterface.register("opaque", lambda module, query, *args, **kwargs: (query.transpose(1, 2), None))
+    transformers.AttentionInterface.register(
+        "opaque", lambda module, query, *args, **kwargs: (query.transpose(1, 2), None)
+    )
     llama.module.config._attn_implementation = "opaque"
-    for model, site in ((mamba, "resid_post"), (llama, "attn_out")):
-        with pytest.raises(lp.InputError, match=r"Layer 1 of .* has no attention that can be knocked out"):
+    for model, site, cause in ((mamba, "resid_post", "through a state"), (llama, "attn_out", "1 of .* no attention")):
+        with pytest.raises(lp.InputError, match=cause):
             lp.capture(model, texts, site=site, layers=1, edits=lp.Knockout((0, 1), layers=1))
         assert not any(part._forward_hooks or part._forward_pre_hooks for part in model.module.modules())
 
@@ -296,7 +328,13 @@ def test_a_model_that_cannot_honour_a_knockout_raises_and_is_left_as_it_was(text
         (lp.Patch(["a"]), "1 donors for 2 texts"),
         (lp.Patch(["a", "Hi there"]), "another number of tokens than are patched in row 0"),
         (lp.AddDirection([1.0, 2.0]), "Give 32 finite"),
-        (lp.ProjectOut(np.zeros(32)), "not all zero"),
+        (lp.ProjectOut(np.zeros(32)), "not all may be zero"),
+        (lp.AddDirection(DIRECTION, float("nan")), "Cannot use this direction"),
+        (lp.AddDirection(lp.LogisticProbe()), "Cannot use this direction"),
+        (lp.Knockout({0: (0, 1), 1: (0, 1)}), "Cannot read the spans"),
+        (lp.Ablate(site=["z", "mlp_out"]), "Unknown site"),
+        (lp.Ablate("median"), "Cannot ablate"),
+        (lp.Patch(None), "Empty or missing text"),
         ("knockout", "Give edits as a list"),
     ],
 )

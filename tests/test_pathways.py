@@ -17,8 +17,11 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import layerprobe as lp
 from layerprobe.analysis.confidence.answers import Answers, Asking
+from layerprobe.analysis.metrics import Bins, Bootstrap
 from layerprobe.analysis.pathways import detectors
 from layerprobe.analysis.pathways.samples import EXACT, Role, exact_answer, make_samples, patched
+from layerprobe.analysis.pathways.tables import Tables
+from layerprobe.analysis.pathways.tracing import Trace
 from layerprobe.data.prompts import OPEN_SHOTS, open_prompts
 
 COUNT = 400
@@ -139,6 +142,33 @@ def test_every_figure_can_be_recomputed_from_the_predictions(llama):
     )
 
 
+def test_the_control_changes_as_many_tokens_as_the_patch_and_a_set_without_donors_is_saved(llama, tmp_path):
+    result = lp.pathways(llama, {"one": brought(), "yes": brought().assign(answer="yes")}, layers=1, draws=1)
+    tokens = result.table.query("group == 'all' and metric == 'tokens'").set_index(["dataset", "patch"]).value
+    assert (
+        tokens["one", "subject"] == tokens["one", "exact_question"] == pytest.approx(tokens["one", "random"], abs=0.1)
+    )
+    assert "subject" not in tokens["yes"] and result.save(tmp_path).exists()
+
+
+def test_no_interval_claims_more_than_its_samples_show():
+    def gaps(*kinds):  # how many samples, their clean log-odds, if they are Q-Anchored, and if the patch flips them
+        rows = [kind[1:] for kind in kinds for _ in range(kind[0])]
+        moves = pd.DataFrame(
+            (sample, patch, 0, 1, odds, -odds if flips else odds)
+            for sample, (odds, *flipped) in enumerate(rows)
+            for patch, flips in zip(("knockout", "subject"), flipped, strict=True)
+        ).set_axis(["sample", "patch", "layer", "tokens", "before", "after"], axis=1)
+        odds, samples = dict.fromkeys(("probe", "mixture"), np.zeros(len(rows))), np.arange(len(rows))
+        table = Tables(Trace(0, moves, odds, []), samples % 2 == 0, Bootstrap(samples, Bins(), 200, 0)).metrics()
+        return table.set_index("metric").loc[["flip_rate_gap", "flip_rate_gap_within_bins"], ["low", "high"]].to_numpy()
+
+    overall, within = gaps((36, -1, True, True), (4, -1, True, False), (1, -1, False, False), (50, -9, False, False))
+    assert overall[0] > 50 and np.isnan(within).all()
+    overall, within = gaps((10, -1, True, False), (90, -1, False, False))
+    assert overall == pytest.approx([-4.09, 27.75], abs=0.01) and np.isnan(within).all()  # Wilson's bounds
+
+
 def test_mixture_of_probes_finds_what_one_probe_cannot():
     chance = np.random.default_rng(0)
     anchored, wrong = chance.random((2, 600)) < 0.5
@@ -228,6 +258,13 @@ def test_bad_input_is_refused_before_the_model_loads(options, message, llama_fol
     with pytest.raises(lp.InputError, match=message):
         lp.pathways(model, brought(), **options)
     assert not model.loaded
+
+
+def test_content_words_keep_names_and_numbers_and_a_bad_span_is_refused():
+    row = {"question": "Who was the first US president in May?", "answer": "Washington"}
+    assert lp.mark_questions([row]).words() == [{"content words": ["first", "US", "president", "May"]}]
+    with pytest.raises(lp.InputError, match="subject_end are no span of the question in row 0"):
+        lp.mark_questions([row | {"subject_start": 10, "subject_end": 99}])
 
 
 def test_too_few_right_answers_get_the_counts(llama):

@@ -5,8 +5,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
-
 from layerprobe.data.quiz import Quiz, read_quiz
 from layerprobe.data.tables import as_typed, plain_name
 from layerprobe.errors import InputError, RowError
@@ -16,7 +14,13 @@ Span = tuple[int, int]
 PARTS = ("subject", "property")
 CONTENT = "content words"
 _NAMES = {"subject": ("subject", "subj"), "property": ("property", "prop")}
-_FUNCTION_WORDS = ENGLISH_STOP_WORDS | {"did", "does", "s"}
+_FUNCTION_WORDS = """
+    a an the this that these those it its he him his she her they them their we us our you your i me my s there
+    what which who whom whose when where why how many much
+    am is are was were be been being do does did has have had can could may might must shall should will would
+    about after against among as at before between by during for from in into of on onto over than through to under with
+    also and both but if nor or so then while
+""".split()  # noqa: SIM905
 
 
 @dataclass(frozen=True, repr=False)
@@ -56,10 +60,15 @@ def mark_questions(
             rule, found = _by_columns(quiz, {"subject": subject, "property": property})
     spans = []
     for text, (named, about) in zip(quiz.rows.question, found, strict=True):
-        words = [word.span() for word in re.finditer(r"\w+", text) if word[0].lower() not in _FUNCTION_WORDS]
+        words = [word.span() for word in re.finditer(r"\w+", text) if _has_content(word)]
         rest = [word for word in words if not named or word[1] <= named[0] or word[0] >= named[1]]
         spans.append({"subject": [named], "property": [about] if about else rest} if named else {CONTENT: words})
     return Marked(quiz, spans, rule)
+
+
+def _has_content(word: re.Match[str]) -> bool:
+    """A capital after the first word marks a name, as in US or May."""
+    return (word[0] if word.start() else word[0].lower()) not in _FUNCTION_WORDS
 
 
 def _by_templates(quiz: Quiz, templates: Sequence[str]) -> list[tuple[Span | None, ...]]:
@@ -77,20 +86,25 @@ def _by_templates(quiz: Quiz, templates: Sequence[str]) -> list[tuple[Span | Non
 
 def _by_columns(quiz: Quiz, given: dict[str, str | None]) -> tuple[str, list[tuple[Span | None, ...]]]:
     subjects, properties = (_column_spans(quiz, part, given[part]) for part in PARTS)
+    by_offsets = "subject_start" in quiz.columns and not given["subject"]
     # A column of this name may hold topics, as MMLU's does.
-    if not any(given.values()) and sum(map(bool, subjects)) <= len(quiz) / 2:
+    if not (by_offsets or any(given.values())) and sum(map(bool, subjects)) <= len(quiz) / 2:
         return CONTENT, [(None, None)] * len(quiz)
     if rows := [row for row, span in enumerate(subjects) if not span]:
         remedy = "Name its column with subject= (--subject), and write it as the question does."
         raise RowError("The subject is not found in the question", rows, remedy)
-    by_offsets = "subject_start" in quiz.columns and not given["subject"]
     return "span columns" if by_offsets else "columns", list(zip(subjects, properties, strict=True))
 
 
 def _column_spans(quiz: Quiz, part: str, given: str | None) -> list[Span | None]:
     if not given and f"{part}_start" in quiz.columns:
         cells = zip(*map(quiz.column, ("question", f"{part}_start", f"{part}_end")), strict=True)
-        return [_span(*map(as_typed, own)) for own in cells]
+        typed = [list(map(as_typed, own)) for own in cells]
+        spans = [_span(*own) for own in typed]
+        if rows := [row for row, own in enumerate(typed) if not spans[row] and (own[1] + own[2]).strip()]:
+            remedy = "Count characters from 0, and leave out the end."
+            raise RowError(f"{part}_start and {part}_end are no span of the question", rows, remedy)
+        return spans
     name = given or next((name for name in _NAMES[part] if name in quiz.columns), None)
     if name is None:
         return [None] * len(quiz)

@@ -17,7 +17,6 @@ from layerprobe.hooks.editing import Editing
 from layerprobe.hooks.edits import Edit
 from layerprobe.hooks.keeping import CHUNK_BATCHES, Arrays, in_chunks, kept
 from layerprobe.hooks.model import Model, load_model
-from layerprobe.hooks.packing import chunks
 from layerprobe.hooks.placing import placed
 from layerprobe.hooks.runner import Read, Runner
 from layerprobe.hooks.sites import checked_sites, find_taps
@@ -121,8 +120,9 @@ class Capture:
 
     def chunks(self, rows: list[int]) -> Iterator[list[int]]:
         room = _CHUNK_BYTES * (3 if self.model.chosen_device.type == "cuda" else 1)  # its batches take more to fill
-        most = room / (self.row_bytes + self.editing.row_bytes)
-        return chunks(self.tokens.ids, rows, CHUNK_BATCHES * self.model.batch_tokens, most)
+        return self.editing.chunks(
+            self.tokens.ids, rows, CHUNK_BATCHES * self.model.batch_tokens, room / self.row_bytes
+        )
 
     def run(self, rows: list[int], progress: Callable[[float], None]) -> Arrays:
         taps = [tap for site, layers in self.site_layers.items() for tap in find_taps(self.model, site, layers)]

@@ -1,5 +1,6 @@
 """Placed edits as the runner's hooks."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -21,6 +22,8 @@ from layerprobe.hooks.placing import SOURCE, TARGET, Flags, Placed
 from layerprobe.hooks.runner import Read, Runner
 from layerprobe.hooks.sites import Tap, find_taps
 from layerprobe.hooks.tokens import Ids
+
+_DONOR_BYTES = 2**29
 
 
 class Places(Protocol):
@@ -45,11 +48,19 @@ class Editing:
         """What each row's key in the store must also cover; nothing if there is no edit."""
         return [b"".join(parts) for parts in zip([b""] * count, *(own.keys() for own in self.placed), strict=True)]
 
-    @property
-    def row_bytes(self) -> int:
-        """Of the donors' states, at most."""
-        patches = [own for own in self.placed if isinstance(own.edit, Patch)]
-        return 4 * self.model.config.hidden_size * sum(len(own.layers) * max(map(sum, own.roles)) for own in patches)
+    def chunks(
+        self, ids: Sequence[Ids], rows: list[int], budget: int, most: float = math.inf, extra: int = 0
+    ) -> Iterator[list[int]]:
+        """:func:`chunks`, allowing for the tokens that edits keep from being shared, and for the donors' states."""
+        marked, donated = list(ids), 1
+        for own in self.placed:
+            patch = isinstance(own.edit, Patch)
+            donated += patch * len(own.layers) * max(roles.sum() for roles in own.roles)
+            for row in rows:
+                marked[row] = marked[row] + (own.roles[row][:-1].astype(np.int64) * (1 + patch * row) << 32)
+        return chunks(
+            marked, rows, budget, min(most, _DONOR_BYTES / (4 * self.model.config.hidden_size * donated)), extra
+        )
 
     def hooks(self, rows: Sequence[int]) -> "Hooks":
         """For sequences that begin with these rows' prompts."""

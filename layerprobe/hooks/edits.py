@@ -1,6 +1,6 @@
 """Changes to a forward pass, as small values. See docs/edits.md."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any
@@ -9,7 +9,6 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from layerprobe.errors import InputError
 from layerprobe.texts import Text
 
 Span = tuple[int, int]
@@ -19,8 +18,15 @@ Numbers = int | Iterable[int] | None
 States = Float[Tensor, "token width"]
 
 
+class _Value:
+    def __post_init__(self) -> None:
+        """Copies, so that an iterator is not used up and a later change to an array changes no edit."""
+        for name, given in vars(self).items():
+            vars(self)[name] = _copied(given)
+
+
 @dataclass(frozen=True, eq=False)
-class Knockout:
+class Knockout(_Value):
     """Hides the ``source`` tokens from the ``target`` tokens, by default all others. A token always sees itself.
 
     ``zero_pattern`` zeroes the attention weights after the softmax, which leaves the source in its denominator.
@@ -35,7 +41,7 @@ class Knockout:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class StateEdit:
+class StateEdit(_Value):
     """Changes a ``site`` at the tokens ``at``; by default at all, options and generated tokens too."""
 
     layers: Numbers = None
@@ -65,10 +71,6 @@ class Ablate(StateEdit):
     _: KW_ONLY
     heads: Numbers = None
 
-    def __post_init__(self) -> None:
-        if self.to not in ("zero", "mean"):
-            raise InputError(f"Cannot ablate to {self.to!r}. Choose from zero, mean.")
-
     def changed(self, states: States, reference: Any) -> States:
         return torch.zeros_like(states) if self.to == "zero" else super().changed(states, reference)
 
@@ -79,7 +81,7 @@ class Directed(StateEdit):
 
     @cached_property
     def vector(self) -> Float[Tensor, " width"]:
-        return torch.as_tensor(self.direction).detach().to("cpu", torch.float32, copy=True).flatten()
+        return torch.tensor(self.direction, dtype=torch.float32).flatten()
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,3 +104,11 @@ class ProjectOut(Directed):
 
 
 Edit = Knockout | StateEdit
+
+
+def _copied(given: Any) -> Any:
+    given = given.tolist() if hasattr(given, "tolist") else given
+    keyed = isinstance(given, Mapping) or hasattr(given, "columns")  # going through these would give their keys
+    return (
+        tuple(map(_copied, given)) if isinstance(given, Iterable) and not (keyed or isinstance(given, str)) else given
+    )

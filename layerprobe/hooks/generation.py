@@ -20,7 +20,6 @@ from layerprobe.hooks.edits import Edit
 from layerprobe.hooks.head import check_predicts_tokens, next_token_log_probabilities
 from layerprobe.hooks.keeping import Arrays, in_chunks, kept
 from layerprobe.hooks.model import Model, load_model
-from layerprobe.hooks.packing import chunks
 from layerprobe.hooks.placing import placed
 from layerprobe.hooks.sites import find_taps
 from layerprobe.hooks.tokens import Ids, encode_prompts
@@ -100,7 +99,7 @@ class _Job:
         ranks = np.log2(lengths / np.median(lengths)).clip(min=0).astype(int)
         for rank in np.unique(ranks[rows]):
             own = [row for row in rows if ranks[row] == rank]
-            yield from chunks(self.ids, own, budget, extra=self.steps * max(1, self.samples))
+            yield from self.editing.chunks(self.ids, own, budget, extra=self.steps * max(1, self.samples))
 
     def run(self, rows: list[int], progress: Any) -> Arrays:
         check_predicts_tokens(self.model)

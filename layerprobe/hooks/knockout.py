@@ -19,11 +19,13 @@ Blocked = Bool[Tensor, "row #head query key"]
 
 @contextmanager
 def knocked_out(model: Model, layers: Iterable[int], blocked: Blocked, zero_pattern: bool) -> Iterator[None]:
+    if getattr(model.module, "_is_stateful", False):
+        raise InputError(f"{model.name} also passes tokens on through a state, which no knockout hides. Use Patch.")
     mode = _Blocking(blocked, zero_pattern)
     with ExitStack() as stack, mode:
         for layer in layers:
             stack.enter_context(model.blocks[layer].register_forward_hook(mode.leave))
-            for part in model.blocks[layer].children():  # not the block, which a pass may enter only to stop
+            for part in list(model.blocks[layer].modules())[1:]:  # not the block, which a pass may enter only to stop
                 stack.enter_context(part.register_forward_pre_hook(partial(mode.enter, layer)))
         yield
     if missed := mode.entered - mode.honoured:
@@ -58,9 +60,14 @@ class _Blocking(TorchFunctionMode):
             return self._pattern(args[0], lambda scores: func(scores, *args[1:], **kwargs or {}))
         return func(*args, **kwargs or {})
 
+    def _blocked_for(self, by_query: Tensor) -> Blocked:
+        """Given a single query, transformers turns the heads that share keys into queries."""
+        blocked = self.blocked.to(by_query.device)
+        return blocked if blocked.shape[1] == 1 else blocked.reshape(*by_query.shape[:3], -1)
+
     def _pattern(self, scores: Tensor, softmax: Callable[[Tensor], Tensor]) -> Tensor:
         sinks = scores.shape[-1] - self.blocked.shape[-1]  # GPT-OSS adds a column
-        blocked = F.pad(self.blocked.to(scores.device), (0, sinks))
+        blocked = F.pad(self._blocked_for(scores), (0, sinks))
         if self.zero_pattern:
             return softmax(scores).masked_fill(blocked, 0)
         return softmax(scores.masked_fill(blocked, torch.finfo(scores.dtype).min))
@@ -82,7 +89,7 @@ class _Blocking(TorchFunctionMode):
         if mask.dtype == torch.bool:
             mask = query.new_zeros(mask.shape).masked_fill_(~mask, lowest)
         if not self.zero_pattern:
-            mask = torch.where(self.blocked.to(mask.device), lowest, mask)
+            mask = torch.where(self._blocked_for(query), lowest, mask)
             return F.scaled_dot_product_attention(query, key, value, mask, **options)
         key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], dim=1) for part in (key, value))
         scores = (query * (options.get("scale") or query.shape[-1] ** -0.5)) @ key.mT + mask

@@ -15,13 +15,11 @@ from layerprobe.hooks.editing import Editing, Hooks
 from layerprobe.hooks.head import check_predicts_tokens, next_token_log_probabilities
 from layerprobe.hooks.keeping import CHUNK_BATCHES, Arrays, in_chunks, kept
 from layerprobe.hooks.model import Model
-from layerprobe.hooks.packing import chunks, shared_length
+from layerprobe.hooks.packing import shared_length
 from layerprobe.hooks.runner import Hooked, Read, Runner
 from layerprobe.hooks.sites import find_taps
 from layerprobe.hooks.tokens import Ids, open_ended, rendered_prompts
 from layerprobe.texts import Text
-
-_DONOR_BYTES = 2**29
 
 
 @dataclass(frozen=True)
@@ -84,7 +82,7 @@ def edited_scores(
         return {"option_scores": found}
 
     def cut(rows: list[int]) -> Iterator[list[int]]:
-        return chunks(prompts, rows, CHUNK_BATCHES * model.batch_tokens, _DONOR_BYTES / max(1, editing.row_bytes))
+        return editing.chunks(prompts, rows, CHUNK_BATCHES * model.batch_tokens)
 
     pairs = zip(choices, editing.keys(len(choices)), strict=True)
     keys = [xxhash.xxh3_128_digest(own.content() + edited + b"by layer" * bool(layers), width) for own, edited in pairs]

@@ -1,6 +1,7 @@
 """From edits with spans in characters to the tokens that they touch. All is checked here, before the model loads."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from numbers import Integral
@@ -15,7 +16,7 @@ from layerprobe.hooks.edits import Ablate, Directed, Edit, Knockout, Patch, Proj
 from layerprobe.hooks.model import Model
 from layerprobe.hooks.sites import checked_sites
 from layerprobe.hooks.tokens import Ids, Offsets
-from layerprobe.texts import Text, content
+from layerprobe.texts import Text, as_chats, content
 
 TARGET, SOURCE = 1, 2
 
@@ -44,13 +45,18 @@ class Placed:
 
     @property
     def settings(self) -> dict[str, Any]:
+        """For a result's record. The digest covers the spans, donors and direction."""
+        return self._plain | {"digest": xxhash.xxh3_128_hexdigest(b"".join(self.keys()))}
+
+    @property
+    def _plain(self) -> dict[str, Any]:
         plain = {name: own for name, own in vars(self.edit).items() if name in ("site", "to", "zero_pattern")}
         scale = {"scale": float(self.edit.scale)} if hasattr(self.edit, "scale") else {}
         return {"edit": type(self.edit).__name__, "layers": self.layers, "heads": self.heads} | plain | scale
 
     def keys(self) -> list[bytes]:
         """All that the edit does to each row."""
-        shared = xxhash.xxh3_128(repr(self.settings).encode())
+        shared = xxhash.xxh3_128(repr(self._plain).encode())
         if isinstance(self.edit, Directed):
             shared.update(self.edit.vector.numpy().tobytes())
         references = [_digest(*pair) for pair in self.reference]
@@ -75,11 +81,13 @@ def placed(
             sources = _flags(edit.source, texts, ids, offsets)
             targets = None if edit.target is None else _flags(edit.target, texts, ids, offsets)
             return replace(Placed.knockout(edit, layers, sources, targets), heads=heads)
-        (site,), flags, reference = checked_sites([edit.site]), _flags(edit.at, texts, ids, offsets), []
+        (site,), flags, reference = checked_sites([str(edit.site)]), _flags(edit.at, texts, ids, offsets), []
         if isinstance(edit, Patch):
             flags = [np.append(own[:-1], False) for own in flags]  # a donor has no later tokens
-            reference = _donated(edit, flags, encode)
-        elif isinstance(edit, Ablate) and edit.to == "mean":
+            reference = _donated(edit, flags, encode, chat=not all(isinstance(text, str) for text in texts))
+        elif isinstance(edit, Ablate) and edit.to != "zero":
+            if edit.to != "mean":
+                raise InputError(f"Cannot ablate to {edit.to!r}. Choose from zero, mean.")
             reference = list(zip(ids, flags, strict=True))
         elif isinstance(edit, Directed):
             _check_direction(edit, model)
@@ -118,27 +126,26 @@ def _flags(
 
 def _for_each_text(spans: Any, count: int) -> list[Any]:
     def is_span(one: Any) -> bool:
-        return isinstance(one, Iterable) and [isinstance(edge, Integral) for edge in one] == [True, True]
+        return isinstance(one, tuple) and [isinstance(edge, Integral) for edge in one] == [True, True]
 
-    each = [spans] * count if is_span(spans) else list(spans) if isinstance(spans, Iterable) else []
-    each = [[own] if is_span(own) or not isinstance(own, Iterable) else list(own) for own in each]
+    each = [spans] * count if is_span(spans) else spans if isinstance(spans, tuple) else []
+    each = [own if isinstance(own, tuple) and not is_span(own) else [own] for own in each]
     if len(each) != count or not all(is_span(span) for own in each for span in own):
         raise InputError(
             f"Cannot read the spans {str(spans)[:60]}. Give 'last', one (start, stop) in characters, or a span or a "
             f"list of spans for each of the {count} texts."
         )
-    return [[tuple(span) for span in own] for own in each]
+    return each
 
 
-def _donated(edit: Patch, flags: list[Flags], encode: Encode) -> list[tuple[Ids, Flags]]:
-    donors = [edit.donors] * len(flags) if isinstance(edit.donors, str) else list(edit.donors)
+def _donated(edit: Patch, flags: list[Flags], encode: Encode, chat: bool) -> list[tuple[Ids, Flags]]:
+    donors: Any = edit.donors if isinstance(edit.donors, tuple) else [edit.donors] * len(flags)
     if len(donors) != len(flags):
         raise InputError(f"Got {len(donors)} donors for {len(flags)} texts. Give one for each, or one string for all.")
-    ids, offsets = encode(donors)
+    ids, offsets = encode(as_chats(donors, chat))
     given = _flags(edit.at if edit.donor_at is None else edit.donor_at, donors, ids, cache(offsets))
-    if rows := [
-        row for row, (own, theirs) in enumerate(zip(flags, given, strict=True)) if own.sum() != theirs[:-1].sum()
-    ]:
+    given = [theirs & own.any() for own, theirs in zip(flags, given, strict=True)]
+    if rows := [row for row, own in enumerate(flags) if own.sum() != given[row][:-1].sum()]:
         remedy = "Choose spans of equally many tokens, or at='last'."
         raise RowError("The donor gives another number of tokens than are patched", rows, remedy)
     return list(zip(ids, given, strict=True))
@@ -159,13 +166,17 @@ def _checked_heads(model: Model, edit: Edit) -> tuple[int, ...] | None:
 
 
 def _check_direction(edit: Directed, model: Model) -> None:
-    config, vector = model.config, edit.vector
+    config = model.config
     d_head = getattr(config, "v_head_dim", None) or getattr(config, "head_dim", None)
     width = config.num_attention_heads * d_head if edit.site == "z" and d_head else config.hidden_size
-    if len(vector) != width or not vector.isfinite().all() or (isinstance(edit, ProjectOut) and not vector.any()):
-        raise InputError(
-            f"Got a direction of {len(vector)} numbers. Give {width} finite ones, as {edit.site} has, and not all zero."
-        )
+    with suppress(TypeError, ValueError, RuntimeError):
+        scaled = edit.vector * float(getattr(edit, "scale", 1))
+        if len(scaled) == width and scaled.isfinite().all() and (scaled.any() or not isinstance(edit, ProjectOut)):
+            return
+    raise InputError(
+        f"Cannot use this direction. Give {width} finite numbers, as {edit.site} has, such as a probe's coef_, and one "
+        "number as any scale. To project out, not all may be zero."
+    )
 
 
 def _digest(*arrays: np.ndarray) -> bytes:

@@ -9,6 +9,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from layerprobe.analysis.pathways.samples import PATCHES
 from layerprobe.analysis.pathways.tables import GROUPS
 from layerprobe.analysis.style import draw, legend_below, panels, series_style
 from layerprobe.errors import InputError, listing
@@ -26,9 +27,8 @@ def plot_flips(
     if not isinstance(results, Mapping) or not results or not all("patch" in own.table for own in results.values()):
         raise InputError("Pass results of pathways() by name, as in {'small': result}.")
     table = pd.concat([own.table for own in results.values()])
-    known = table.patch[(table.metric == "flip_rate") & (table.group == GROUPS[0])].unique()
-    if patch not in known:
-        raise InputError(f"These results have no flip rates for {patch!r}. Choose from {listing(known)}.")
+    if patch not in (known := [*PATCHES, "random_knockout", "answer_only"]):
+        raise InputError(f"There are no flip rates for {patch!r}. Choose from {listing(known)}.")
     names, control = list(table.dataset.unique()), "random" if patch == "exact_question" else None
     shape = {"columns": 1, "rows": len(results), "size": (min(7.2, 3.2 + len(names)), 0.9 + 2.3 * len(results))}
     with panels(figure, **shape) as (figure, axes):  # type: ignore[arg-type]
@@ -51,7 +51,8 @@ def layers(rows: pd.DataFrame, table: pd.DataFrame, figure: Figure | None) -> Fi
                 draw(ax, own[own.group == group], group, band=True, **series_style(index))
             best = table.value[(table.dataset == name) & (table.metric == "layer")].iloc[0]
             ax.axvline(best, color="black", linestyle=":", label="the chosen layer")
-            ax.set(title=name[:30], xlabel="Probe layer", ylim=(-102, 12))
+            ax.set(title=name[:30], xlabel="Probe layer")
+            ax.sharey(axes[0])
         for ax in axes[::columns]:
             ax.set(ylabel="Probability change (points)")
         for ax in axes[len(names) :]:

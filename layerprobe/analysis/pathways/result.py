@@ -104,5 +104,5 @@ def _finding(name: str, table: pd.DataFrame) -> str:
         f"points (95% interval {low:.0f} to {high:.0f})"
     )
     return (
-        text + f", or {within:.0f} ({ends[0]:.0f} to {ends[1]:.0f}) at like clean probability" * pd.notna(within) + "."
+        text + f", or {within:.0f} ({ends[0]:.0f} to {ends[1]:.0f}) at like clean probability" * pd.notna(ends[0]) + "."
     )

@@ -49,9 +49,9 @@ class Sample:
         pieces = np.split(self.ids, cuts := np.flatnonzero(np.diff(self.roles)) + 1)
         return zip(self.roles[[0, *cuts]], pieces, strict=True)
 
-    def random_places(self, chance: np.random.Generator) -> Int[np.ndarray, " place"]:
-        """As many other tokens of the question as it has exact ones, or all if there are fewer."""
-        return chance.permutation(self.places(Role.OTHER))[: len(self.places(*EXACT))]
+    def random_places(self, count: int, chance: np.random.Generator) -> Int[np.ndarray, " place"]:
+        """Of the question's other tokens; all of them if there are fewer."""
+        return chance.permutation(self.places(Role.OTHER))[:count]
 
     def answer_only(self, start: int | None) -> Ids:
         return self.ids[[0] * int(self.ids[0] == start) + self.places(Role.ANSWER).tolist()]
@@ -93,24 +93,27 @@ def patched(sample: Sample, pool: Sequence[Sample], patch: str, draws: int, seed
         and not (donor.aliases & sample.aliases or np.array_equal(own, theirs))
     )
     for donor in islice(donors, draws if len(own) else 0):
-        ids, count = (
-            _scrambled(sample, donor, chance) if patch == "random" else (_spliced(sample, donor, roles), len(own))
-        )
-        if not np.array_equal(ids, sample.ids):
+        ids, count = _spliced(sample, donor, roles)
+        if patch == "random":
+            ids, count = _scrambled(sample, donor, count, chance)
+        if count:
             yield ids, count
 
 
-def _spliced(sample: Sample, donor: Sample, roles: Sequence[Role]) -> Ids:
+def _spliced(sample: Sample, donor: Sample, roles: Sequence[Role]) -> tuple[Ids, int]:
     """Subject for subject and property for property. Several runs of one role take the donor's in turn."""
     theirs: dict[int, Iterator[Ids]] = {
         role: cycle([ids for own, ids in donor.runs() if own == role]) for role in roles
     }
-    return np.concatenate([next(theirs[role], ids) if role in theirs else ids for role, ids in sample.runs()])
+    pairs = [(ids, next(theirs[role], ids) if role in theirs else ids) for role, ids in sample.runs()]
+    return np.concatenate([new for _, new in pairs]), sum(
+        len(old) for old, new in pairs if not np.array_equal(old, new)
+    )
 
 
-def _scrambled(sample: Sample, donor: Sample, chance: np.random.Generator) -> tuple[Ids, int]:
+def _scrambled(sample: Sample, donor: Sample, count: int, chance: np.random.Generator) -> tuple[Ids, int]:
     ids, theirs = sample.ids.copy(), donor.ids[donor.places(Role.OTHER)]
-    for place in sample.random_places(chance):
+    for place in sample.random_places(count, chance):
         if len(others := theirs[theirs != ids[place]]):
             ids[place] = chance.choice(others)
     return ids, int((ids != sample.ids).sum())

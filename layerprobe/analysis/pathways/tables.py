@@ -65,7 +65,10 @@ class Tables:
         for (patch, place, group), own in moves[moves.patch.isin(PATCHES)].groupby(["patch", "bin", "group"]):
             scores = {"flip_rate": self._rate(own), "n": _count(own["sample"].nunique())}
             rows += [(group, patch, names[place], metric, *score) for metric, score in scores.items()]
-        return pd.DataFrame(rows, columns=["group", "patch", "clean_probability", *_VALUES])
+        types = dict.fromkeys(["group", "patch", "clean_probability", "metric"], "str") | dict.fromkeys(
+            _VALUES[1:], "float"
+        )
+        return pd.DataFrame(rows, columns=list(types)).astype(types)  # there may be no rows to tell them by
 
     def _at_best(self) -> pd.DataFrame:
         return self.moves[self.moves.layer == self.trace.layer]
@@ -75,14 +78,16 @@ class Tables:
         for group, members in (("all", ones > 0), *zip(GROUPS, (self.anchored, ~self.anchored), strict=True)):
             yield group, "none", "n", *_count(members.sum())
             accuracy = bootstrap.ratio(members & ~self.wrong, members * 1.0)
-            yield group, "none", "answer_accuracy", *bootstrap.estimate("accuracy", accuracy)
+            yield group, "none", "answer_accuracy", *self._estimate("accuracy", accuracy, members.sum())
         yield "all", "none", "layer", *_count(self.trace.layer)
         areas = {}
         for name, odds in self.trace.detectors.items():
             positive = self.anchored if name == "gate" else self.wrong
             areas["auroc" if name == "probe" else f"auroc_{name}"] = bootstrap.auroc(odds, positive)
         areas["auroc_mixture_vs_probe"] = areas["auroc_mixture"] - areas["auroc"]
-        yield from (("all", "none", name, *bootstrap.estimate(name, own)) for name, own in areas.items())
+        for name, own in areas.items():
+            sizes = np.bincount(self.anchored if name == "auroc_gate" else self.wrong, minlength=2)
+            yield "all", "none", name, *self._estimate(name, own, sizes.min())
 
     def _moved(self, moves: pd.DataFrame, by_definition: bool) -> Iterator[Row]:
         if not by_definition:
@@ -95,18 +100,28 @@ class Tables:
         yield "tokens", *_count(moves.tokens.mean())
 
     def _gaps(self, moves: pd.DataFrame) -> Iterator[Row]:
-        """Q-Anchored less A-Anchored: overall, and within bins under Mantel and Haenszel's weights."""
-        fewest = min(moves["sample"][moves.group == group].nunique() for group in GROUPS)
-        for name, strata in (("flip_rate_gap", 0 * moves.bin), ("flip_rate_gap_within_bins", moves.bin)):
-            cells = [moves[(strata == n) & (moves.group == group)] for group in GROUPS for n in range(len(EDGES) - 1)]
-            sums = np.array([self._sums(own, own.flipped) for own in cells]).reshape(2, -1, 2, len(self.wrong))
+        """Q-Anchored less A-Anchored, overall and within bins."""
+        q, a = (self._rate(moves[moves.group == group]) for group in GROUPS)
+        gap = self._gap(moves.assign(bin=0))
+        if {q.value, a.value} & {0, 100}:  # resamples of such a rate all agree, so Newcombe's interval stands in
+            reach = np.hypot([q.value - q.low, q.high - q.value], [a.high - a.value, a.value - a.low])
+            gap = Estimate(gap.value, gap.value - reach[0], gap.value + reach[1])
+        yield "flip_rate_gap", *gap
+        yield "flip_rate_gap_within_bins", *self._gap(moves)
 
-            def gap(weights: Weights, sums: np.ndarray = sums) -> Samples:
-                (q_flips, q_runs), (a_flips, a_runs) = (sums @ weights).swapaxes(1, 2)
-                runs = np.maximum(q_runs + a_runs, 1)
-                return ((q_flips * a_runs - a_flips * q_runs) / runs).sum(0) / (q_runs * a_runs / runs).sum(0)
+    def _gap(self, moves: pd.DataFrame) -> Estimate:
+        """Under Mantel and Haenszel's weights, so only bins that hold both groups count."""
+        cells = [moves[(moves.bin == n) & (moves.group == group)] for group in GROUPS for n in range(len(EDGES) - 1)]
+        sums = np.array([self._sums(own, own.flipped) for own in cells]).reshape(2, -1, 2, len(self.wrong))
 
-            yield name, *self._percent("q_vs_a", self.bootstrap.samples(gap), fewest)
+        def gap(weights: Weights) -> Samples:
+            (q_flips, q_runs), (a_flips, a_runs) = (sums @ weights).swapaxes(1, 2)
+            runs = np.maximum(q_runs + a_runs, 1)
+            return ((q_flips * a_runs - a_flips * q_runs) / runs).sum(0) / (q_runs * a_runs / runs).sum(0)
+
+        matched = np.reshape([own["sample"].nunique() for own in cells], (2, -1)).min(0).sum()
+        found = self._percent("q_vs_a", self.bootstrap.samples(gap), matched)
+        return found if found.low < found.high else _count(found.value)
 
     def _rate(self, moves: pd.DataFrame) -> Estimate:
         count = moves["sample"].nunique()
@@ -125,7 +140,10 @@ class Tables:
         return [np.bincount(moves["sample"], own, len(self.wrong)) * 1.0 for own in (values * 1.0, None)]
 
     def _percent(self, kind: str, samples: Samples, count: int) -> Estimate:
-        return Estimate(*100 * np.array(self.bootstrap.estimate(kind, samples if count >= _FEW else samples[:1])))
+        return Estimate(*100 * np.array(self._estimate(kind, samples, count)))
+
+    def _estimate(self, kind: str, samples: Samples, count: int) -> Estimate:
+        return self.bootstrap.estimate(kind, samples if count >= _FEW else samples[:1])
 
 
 def _by_group(moves: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:

@@ -90,7 +90,9 @@ class Tracer:
         found: dict[str, list[_Run]] = defaultdict(list, knockout=_knocked_out(test))
         for place, sample in enumerate(test):
             run, chance = partial(_Run, place, sample.row), np.random.default_rng([self.seed, *sample.ids])
-            for hidden in filter(len, (sample.random_places(chance) for _ in range(self.draws))):
+            for hidden in filter(
+                len, (sample.random_places(len(sample.places(*EXACT)), chance) for _ in range(self.draws))
+            ):
                 found["random_knockout"].append(run(sample.ids, len(hidden), hidden))
             alone = sample.answer_only(self.model.tokenizer.bos_token_id)
             found["answer_only"].append(run(alone, len(sample.ids) - len(alone)))
