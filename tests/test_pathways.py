@@ -1,6 +1,8 @@
 """The pathways study, on a model whose anchoring is planted, and against plain Hugging Face and scikit-learn."""
 
 import json
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -231,7 +233,7 @@ BY_SUBJECT = {"subject": ["Ada King"], "property": ["city", "born"]}
         ({"subject": "history"}, {}, "content words", {"content words": ["city", "Ada", "King", "born"]}),
         ({"subj": "Ada King", "prop": "place of birth"}, {}, "columns", BY_SUBJECT),
         ({"Who ": "ada king", "Property": "born"}, {"subject": "who"}, "columns", BY_SUBJECT | {"property": ["born"]}),
-        ({"subject_start": 18, "subject_end": 26.0}, {}, "span columns", BY_SUBJECT),
+        ({"Subject Start": 18, "subject_end": 26.0}, {}, "span columns", BY_SUBJECT),
         ({}, {"template": ["Who is {subject}?", "In what city was {subject} born?"]}, "template", BY_SUBJECT),
     ],
 )
@@ -263,8 +265,10 @@ def test_bad_input_is_refused_before_the_model_loads(options, message, llama_fol
 def test_content_words_keep_names_and_numbers_and_a_bad_span_is_refused():
     row = {"question": "Who was the first US president in May?", "answer": "Washington"}
     assert lp.mark_questions([row]).words() == [{"content words": ["first", "US", "president", "May"]}]
-    with pytest.raises(lp.InputError, match="subject_end are no span of the question in row 0"):
-        lp.mark_questions([row | {"subject_start": 10, "subject_end": 99}])
+    for end in (99, 28):
+        with pytest.raises(lp.InputError, match="subject_end are no span of whole words in row 0"):
+            lp.mark_questions([row | {"subject_start": 18, "subject_end": end}])
+    assert lp.mark_questions([row | {"question": "谁写了红楼梦", "subject": "红楼梦"}]).spans[0]["subject"] == [(3, 6)]
 
 
 def test_too_few_right_answers_get_the_counts(llama):
@@ -300,6 +304,13 @@ def test_the_folder_reopens_and_draws_from_its_metrics_alone(planted, tmp_path):
     assert bare.summary() == result.summary()
     bars = lp.plot_flips({"one": bare, "two": bare}, "subject").axes[1].patches
     assert [bar.get_height() for bar in bars] == [value(result, "Q-Anchored", "subject", "flip_rate"), 0]
+
+
+def test_version_1_still_opens(tmp_path):
+    old = lp.load_result(shutil.copytree(Path(__file__).with_name("fixtures") / "pathways-v1", tmp_path / "old"))
+    assert len(list(old.pictures())) == 2 and len(old.listings()) == 5
+    rows = old.predictions.query("patch == 'subject' and group == 'Q-Anchored'")
+    assert value(old, "Q-Anchored", "subject", "flip_rate") == pytest.approx(100 * rows.flipped.mean())
 
 
 def test_the_command_gives_the_functions_result_and_repeats_without_a_pass(cli, llama_folder, tmp_path, passes):

@@ -14,6 +14,7 @@ Span = tuple[int, int]
 PARTS = ("subject", "property")
 CONTENT = "content words"
 _NAMES = {"subject": ("subject", "subj"), "property": ("property", "prop")}
+_LETTER = r"[^\W\u0e00-\U0010ffff]"  # of the scripts before Thai, which put spaces between words
 _FUNCTION_WORDS = """
     a an the this that these those it its he him his she her they them their we us our you your i me my s there
     what which who whom whose when where why how many much
@@ -86,7 +87,7 @@ def _by_templates(quiz: Quiz, templates: Sequence[str]) -> list[tuple[Span | Non
 
 def _by_columns(quiz: Quiz, given: dict[str, str | None]) -> tuple[str, list[tuple[Span | None, ...]]]:
     subjects, properties = (_column_spans(quiz, part, given[part]) for part in PARTS)
-    by_offsets = "subject_start" in quiz.columns and not given["subject"]
+    by_offsets = bool(_offset_columns(quiz, "subject")) and not given["subject"]
     # A column of this name may hold topics, as MMLU's does.
     if not (by_offsets or any(given.values())) and sum(map(bool, subjects)) <= len(quiz) / 2:
         return CONTENT, [(None, None)] * len(quiz)
@@ -97,13 +98,13 @@ def _by_columns(quiz: Quiz, given: dict[str, str | None]) -> tuple[str, list[tup
 
 
 def _column_spans(quiz: Quiz, part: str, given: str | None) -> list[Span | None]:
-    if not given and f"{part}_start" in quiz.columns:
-        cells = zip(*map(quiz.column, ("question", f"{part}_start", f"{part}_end")), strict=True)
+    if not given and (names := _offset_columns(quiz, part)):
+        cells = zip(*map(quiz.column, ("question", *names)), strict=True)
         typed = [list(map(as_typed, own)) for own in cells]
         spans = [_span(*own) for own in typed]
         if rows := [row for row, own in enumerate(typed) if not spans[row] and (own[1] + own[2]).strip()]:
             remedy = "Count characters from 0, and leave out the end."
-            raise RowError(f"{part}_start and {part}_end are no span of the question", rows, remedy)
+            raise RowError(f"{part}_start and {part}_end are no span of whole words", rows, remedy)
         return spans
     name = given or next((name for name in _NAMES[part] if name in quiz.columns), None)
     if name is None:
@@ -111,14 +112,20 @@ def _column_spans(quiz: Quiz, part: str, given: str | None) -> list[Span | None]
     return list(map(_found, quiz.rows.question, map(as_typed, quiz.column(plain_name(name)))))
 
 
+def _offset_columns(quiz: Quiz, part: str) -> list[str]:
+    names = {re.sub(r"[\s_-]", "", name): name for name in quiz.columns}
+    return [names.get(f"{part}{edge}", f"{part}_{edge}") for edge in ("start", "end") if f"{part}start" in names]
+
+
 def _span(typed: str, start: str, end: str) -> Span | None:
-    """In the question without its outer spaces."""
+    """In the question without its outer spaces. A span that cuts a word is taken for miscounted."""
     edges = [re.fullmatch(r"(\d{1,9})(\.0)?", edge.strip()) for edge in (start, end)]
     first, last = (int(edge[1]) - (len(typed) - len(typed.lstrip())) if edge else -1 for edge in edges)
-    return (first, last) if 0 <= first < last <= len(typed.strip()) else None
+    cuts = (re.fullmatch(_LETTER * 2, typed.strip()[max(0, edge - 1) : edge + 1]) for edge in (first, last))
+    return (first, last) if 0 <= first < last <= len(typed.strip()) and not any(cuts) else None
 
 
 def _found(question: str, words: str) -> Span | None:
-    whole = rf"(?<!\w){re.escape(words.strip())}(?!\w)"
+    whole = f"(?<!{_LETTER}){re.escape(words.strip())}(?!{_LETTER})"
     match = re.search(whole, question) or re.search(whole, question, re.IGNORECASE)
     return match.span() if match and words.strip() else None
