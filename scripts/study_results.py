@@ -52,6 +52,7 @@ def curves(size, run, data):
 
 def pathways(size, run, data):
     nq, popqa, hotpotqa = (lp.read_quiz(data / name) for name in OTHERS)
+    popqa = popqa.take(~popqa.rows.question.str.endswith("of ?").to_numpy())  # two have lost their subject
     sets = {
         "PopQA": lp.mark_questions(popqa.sample(2000, seed=0), template=POPQA_TEMPLATES),
         "TriviaQA": lp.read_quiz([data / name for name in TRIVIA], limit=2000),
