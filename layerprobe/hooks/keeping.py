@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from layerprobe import workers
 from layerprobe.errors import InputError
@@ -53,14 +54,14 @@ def in_chunks(
 
 def _in_memory(keys: list[bytes], compute: Compute) -> Callable[[str], np.ndarray]:
     first_with: dict[bytes, int] = {}
-    sources = np.array([first_with.setdefault(key, row) for row, key in enumerate(keys)])
-    whole: Arrays = {}
+    sources = torch.tensor([first_with.setdefault(key, row) for row, key in enumerate(keys)])
+    whole: dict[str, torch.Tensor] = {}  # torch copies on all cores, and a GPU would wait for one
     for rows, arrays in workers.from_all_ranks(compute(list(first_with.values()))):
         for name, values in arrays.items():
             if name not in whole:
-                whole[name] = np.empty((len(keys), *values.shape[1:]), dtype=values.dtype)
-            whole[name][rows] = values
-    return lambda name: whole[name][sources]
+                whole[name] = torch.from_numpy(np.empty((len(keys), *values.shape[1:]), dtype=values.dtype))
+            whole[name].index_copy_(0, torch.tensor(rows), torch.from_numpy(np.require(values, requirements="W")))
+    return lambda name: whole[name].index_select(0, sources).numpy()
 
 
 def _in_store(
