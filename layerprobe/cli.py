@@ -12,8 +12,12 @@ import platformdirs
 import typer
 from typer import Argument, Option
 
-from layerprobe import __version__
+import layerprobe as lp
 from layerprobe.errors import InputError
+lazy from layerprobe.analysis.jobs import capture_examples, sweep_examples
+lazy from layerprobe.data.samples import CITIES
+lazy from layerprobe.hooks.store import Store
+lazy from layerprobe.workers import is_main
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -70,7 +74,7 @@ NoStore = Annotated[bool, Option("--no-store", help="Keep nothing on disk but th
 def common(version: Annotated[bool, Option("--version", help="Show the version.")] = False) -> None:
     """At which layer does a language model know something, and can its confidence be trusted?"""
     if version:
-        print(f"layerprobe {__version__}")
+        print(f"layerprobe {lp.__version__}")
         raise typer.Exit
 
 
@@ -83,8 +87,6 @@ def demo(
     no_store: NoStore = False,
 ) -> None:
     """Sweep 1,500 bundled statements on which country a city is in."""
-    from layerprobe.data.samples import CITIES
-
     sweep(CITIES, model, out, group="city", sample_k=True, limit=limit, store=store, no_store=no_store)
 
 
@@ -126,16 +128,11 @@ def sweep(
 ) -> None:
     """Fit a probe at every layer; report accuracy and calibration."""
     given = locals()
-    from layerprobe.data.examples import read_examples
-
-    examples = read_examples(file, label=label, group=group, split=split, text=text, **_reading(given))
+    examples = lp.read_examples(file, label=label, group=group, split=split, text=text, **_reading(given))
     capturing = _capturing(given)
-    from layerprobe import SampleK, distributed
-    from layerprobe.analysis.jobs import sweep_examples
-
     fitting = _picked(given, "folds test_size controls bins equal_mass device seed")
-    fitting |= {"probe": probe.value, "sample_k": SampleK(k) if sample_k else None}
-    with distributed():
+    fitting |= {"probe": probe.value, "sample_k": lp.SampleK(k) if sample_k else None}
+    with lp.distributed():
         result = sweep_examples(examples, out, _loading(given), capturing, fitting)
         _say(f"{result.summary()}\nReport: {out / 'report.html'}")
 
@@ -165,14 +162,9 @@ def capture(
 ) -> None:
     """Store activations now, for sweeps later."""
     given = locals()
-    from layerprobe.data.examples import read_examples
-
-    examples = read_examples(file, text=text, labelled=False, **_reading(given))
+    examples = lp.read_examples(file, text=text, labelled=False, **_reading(given))
     capturing = _capturing(given) | {"site": [name.strip() for name in site.split(",")]}
-    from layerprobe import distributed
-    from layerprobe.analysis.jobs import capture_examples
-
-    with distributed():
+    with lp.distributed():
         _say(f"Stored {capture_examples(examples, _loading(given), capturing)} in {capturing['store']}")
 
 
@@ -210,14 +202,12 @@ def routing(
 ) -> None:
     """Sample a mixture-of-experts model's experts, a layer at a time; report accuracy and calibration."""
     given = locals()
-    from layerprobe.data.questions import read_questions
-
     columns = _question_columns(given)
-    questions = read_questions(file, **columns, **_reading(given))
+    questions = lp.read_questions(file, **columns, **_reading(given))
     study: dict[str, Any] = _picked(given, "together random_k repeats mc_samples score chat bins seed") | {
         "layers": _layers(layers),
         "temperatures": _numbers(temperatures),
-        "shots": shots and read_questions(shots, **columns, limit=n_shots or 5, seed=seed, encoding=encoding),
+        "shots": shots and lp.read_questions(shots, **columns, limit=n_shots or 5, seed=seed, encoding=encoding),
     }
     _run("routing", questions, study, given)
 
@@ -263,19 +253,15 @@ def confidence(
 ) -> None:
     """Compare ways to tell whether the model's own answer is right."""
     given = locals()
-    from layerprobe.data.quiz import read_quiz
-
     columns = _question_columns(given) | _picked(given, "format seed sheet encoding")
     reading = columns | _picked(given, "response correct limit")
-    quiz = read_quiz(files, **reading)
+    quiz = lp.read_quiz(files, **reading)
     study = _picked(given, "repeats validation_size score chat max_new_tokens samples bins seed")
     study |= {
-        "test": read_quiz(test, **reading) if test else None,
+        "test": lp.read_quiz(test, **reading) if test else None,
         "sizes": sizes and [int(size) if size.is_integer() else size for size in _numbers(sizes)],
-        "shots": shots and read_quiz(shots, **columns, limit=n_shots or 5),
+        "shots": shots and lp.read_quiz(shots, **columns, limit=n_shots or 5),
     }
-    import layerprobe as lp
-
     tuned = {kind.name: kind(lora_epochs) for kind in (lp.Lora, lp.LoraPrompt)}
     study["methods"] = [tuned.get(name, name) for name in methods.replace(" ", "").split(",")]
     _run("confidence", quiz, study, given)
@@ -319,14 +305,12 @@ def pathways(
 ) -> None:
     """Trace whether the signal that an answer is wrong comes from the question or from the answer."""
     given = locals()
-    from layerprobe.data.quiz import read_quiz
-
     columns: dict[str, Any] = _question_columns(given) | _picked(given, "seed sheet encoding") | {"format": "open"}
     names = [file.stem for file in files] if len({file.stem for file in files}) == len(files) else map(str, files)
-    quizzes = [read_quiz(file, **columns, **_picked(given, "response correct limit")) for file in files]
+    quizzes = [lp.read_quiz(file, **columns, **_picked(given, "response correct limit")) for file in files]
     study = _picked(given, "subject property template site draws zero_pattern chat max_new_tokens seed") | {
         "layers": _layers(layers),
-        "shots": shots and read_quiz(shots, **columns, limit=n_shots or 5),
+        "shots": shots and lp.read_quiz(shots, **columns, limit=n_shots or 5),
     }
     _run("pathways", dict(zip(names, quizzes, strict=True)), study, given)
 
@@ -334,8 +318,6 @@ def pathways(
 @cache.command("list")
 def list_cache(store: StoreFolder = None) -> None:
     """Show what is stored for each model."""
-    from layerprobe.hooks.store import Store
-
     shelves = Store(_store(store)).shelves()
     print(f"{len(shelves)} stored model(s) in {_store(store)}")
     for shelf in shelves:
@@ -348,8 +330,6 @@ def clear_cache(
     store: StoreFolder = None, model: Annotated[str | None, Option(help="Only this model's, by name.")] = None
 ) -> None:
     """Delete what layerprobe stored, and nothing else."""
-    from layerprobe.hooks.store import Store
-
     shelves = [s for s in Store(_store(store)).shelves() if model in (None, (s.manifest() or {}).get("model"))]
     for shelf in shelves:
         shelf.clear()
@@ -368,8 +348,6 @@ def main() -> None:
 
 
 def _run(study: str, data: Any, settings: dict[str, Any], given: dict[str, Any]) -> None:
-    import layerprobe as lp
-
     with lp.distributed():
         getattr(lp, f"{study.title()}Result").check_folder(given["out"])
         model, store = (
@@ -429,7 +407,5 @@ def _numbers(text: str) -> list[float]:
 
 
 def _say(message: str) -> None:
-    from layerprobe.workers import is_main
-
     if is_main():
         print(message)

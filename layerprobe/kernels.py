@@ -111,7 +111,7 @@ def onednn_is_faster() -> bool:
     try:
         agrees = torch.allclose(_onednn(inputs, weight), F.linear(inputs, weight), rtol=1e-5)
         default, onednn = torch.tensor([[seconds(F.linear), seconds(_onednn)] for _ in range(10)]).amin(0)
-    except (AttributeError, RuntimeError):
+    except AttributeError, RuntimeError:
         return False
     finally:
         torch.set_num_threads(cores)

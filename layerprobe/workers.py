@@ -9,19 +9,18 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import cloudpickle
 import torch
 import xxhash
 from threadpoolctl import threadpool_limits
 from torch.utils.data import DataLoader
+lazy from accelerate import PartialState
+lazy from accelerate.utils import gather_object
 
 from layerprobe.errors import InputError, first_line
 from layerprobe.kernels import full_precision, keep_freed_memory
-
-Item = TypeVar("Item")
-Outcome = TypeVar("Outcome")
 
 _LARGE_LAYER = 48 * 2**20
 _FIT_MEMORY = 4 * 2**30  # for the layers that are fitted side by side
@@ -39,8 +38,6 @@ def distributed() -> Iterator[None]:
     """
     state = None
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        from accelerate import PartialState
-
         state = PartialState(cpu=not torch.cuda.is_available(), timeout=timedelta(hours=24))
     token = _RANKS.set(state)
     try:
@@ -75,12 +72,10 @@ def checked_device(device: str | torch.device | None) -> torch.device:
         raise InputError(f"Cannot use the device {device!r} ({first_line(error)}). Try 'cpu'.") from error
 
 
-def gathered(value: Outcome) -> list[Outcome]:
+def gathered[Outcome](value: Outcome) -> list[Outcome]:
     """Each rank's value, in rank order."""
     if _RANKS.get() is None:
         return [value]
-    from accelerate.utils import gather_object
-
     return gather_object([value])
 
 
@@ -88,7 +83,7 @@ def wait_for_ranks() -> None:
     gathered(None)
 
 
-def from_all_ranks(mine: Iterator[Outcome]) -> Iterator[Outcome]:
+def from_all_ranks[Outcome](mine: Iterator[Outcome]) -> Iterator[Outcome]:
     """What all ranks' iterators yield, exchanged an item at a time to bound the memory."""
     while items := [item for item in gathered(next(mine, None)) if item is not None]:
         yield from items
@@ -102,7 +97,7 @@ def check_ranks_agree(job: bytes) -> None:
         )
 
 
-def my_share(items: Sequence[Item]) -> Sequence[Item]:
+def my_share[Item](items: Sequence[Item]) -> Sequence[Item]:
     state = _RANKS.get()
     return items if state is None else items[state.process_index :: state.num_processes]
 
@@ -112,7 +107,7 @@ def layers_at_once(layer_bytes: int, device: torch.device) -> int:
     return 1 if device.type != "cpu" or layer_bytes > _LARGE_LAYER else _FIT_MEMORY // (_COPIES * layer_bytes)
 
 
-def share(
+def share[Item, Outcome](
     work: Callable[[Item], Outcome], items: Sequence[Item], description: str, unit: str, side_by_side: int = 1
 ) -> list[Outcome]:
     """``[work(item) for item in items]`` on every rank, each having computed only its share.
@@ -130,7 +125,9 @@ def share(
     return [parts[index % len(parts)][index // len(parts)] for index in range(len(items))]
 
 
-def _mapped(work: Callable[[Item], Outcome], items: Sequence[Item], side_by_side: int) -> Iterator[Outcome]:
+def _mapped[Item, Outcome](
+    work: Callable[[Item], Outcome], items: Sequence[Item], side_by_side: int
+) -> Iterator[Outcome]:
     """A process on each core. Small tensors cannot keep several cores busy, and threads queue for the interpreter."""
     cores = torch.get_num_threads()
     processes = min(side_by_side, cores, len(items))

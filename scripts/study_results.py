@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 import layerprobe as lp
+from layerprobe.workers import is_main
 
 RESULTS = Path(__file__).parents[1] / "docs/results"
 ALL = ["logits", "verbal", "zero_shot", "sampling", "probe", "lora", "lora_prompt", "layer_probe"]
@@ -78,14 +79,17 @@ def main():
     arguments = argparse.ArgumentParser(description=__doc__)
     arguments.add_argument("data", type=Path, help="the folder of public data sets, as in docs/performance.md")
     arguments.add_argument("studies", nargs="+", choices=STUDIES)
+    arguments.add_argument("--dtype", default="bfloat16", help="float32 is faster on a CPU without bfloat16")
     options = arguments.parse_args()
 
     def run(size, quiz, study=lp.confidence, **settings):
-        model = lp.load_model(f"HuggingFaceTB/SmolLM2-{size}-Instruct", dtype="bfloat16", lazy=True)
+        model = lp.load_model(f"HuggingFaceTB/SmolLM2-{size}-Instruct", dtype=options.dtype, lazy=True)
         return study(model, quiz, store="out/store", **settings)
 
     for study in options.studies:
         for name, result in STUDIES[study](run, options.data):
+            if not is_main():
+                continue
             print(name, result, flush=True)
             whole, kept = result.save(f"out/{name}").parent, RESULTS / name
             kept.mkdir(parents=True, exist_ok=True)
@@ -96,4 +100,5 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    with lp.distributed():
+        main()

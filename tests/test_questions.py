@@ -41,7 +41,7 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_published_layouts_and_plain_tables(layout, tmp_path):
-    rows = list(map(LAYOUTS[layout], STEMS, OPTIONS, ANSWERS))
+    rows = list(map(LAYOUTS[layout], STEMS, OPTIONS, ANSWERS, strict=True))
     (tmp_path / "q.jsonl").write_text("\n".join(map(json.dumps, rows)))
     pd.DataFrame(rows).to_parquet(tmp_path / "q.parquet")
     if "column" in layout or "cell" in layout:

@@ -198,7 +198,9 @@ def test_repeats_are_scored_apart_and_samples_are_averaged_first(granite):
     eces = [lp.ece(mean[repeat].max(1), correct[repeat]) for repeat in range(2)]
     assert scores.loc["ece_repeats", ["value", "low", "high"]].tolist() == pytest.approx([np.mean(eces), *sorted(eces)])
     assert scores.value["accuracy"] == pytest.approx(correct.mean())
-    assert scores.value["auroc_disagreement"] == pytest.approx(np.mean(list(map(roc_auc_score, ~correct, spread))))
+    assert scores.value["auroc_disagreement"] == pytest.approx(
+        np.mean(list(map(roc_auc_score, ~correct, spread, strict=True)))
+    )
     assert scores.value["ece_vs_top_k"] == pytest.approx(
         np.mean(eces) - rows(result, "all layers top_k", "ece").value.item()
     )

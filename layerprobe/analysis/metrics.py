@@ -91,7 +91,7 @@ class Bootstrap:
         errors = samples[:, 1:] - samples[:, 1:].mean(1, keepdims=True)
         spreads = errors.std(1).clip(min=1e-12)
         reach = self._widening * np.percentile((np.abs(errors) / spreads[:, None]).max(0), 95) * spreads
-        return list(map(Estimate, samples[:, 0], samples[:, 0] - reach, samples[:, 0] + reach))
+        return list(map(Estimate, samples[:, 0], samples[:, 0] - reach, samples[:, 0] + reach, strict=True))
 
     def samples(self, statistic: Callable[[Weights], np.ndarray]) -> np.ndarray:
         with np.errstate(invalid="ignore"):  # a resample may lack a class

@@ -11,6 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
+lazy from matplotlib import pyplot
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000", "#F0E442")
@@ -41,8 +42,6 @@ def panels(
 ) -> Iterator[tuple[Figure, list[Axes]]]:
     """Axes in our style, on the given figure or on a new one that pyplot will show."""
     if figure is None:
-        from matplotlib import pyplot
-
         figure = pyplot.figure()
     with mpl.rc_context(_STYLE):
         figure.set_size_inches(size)

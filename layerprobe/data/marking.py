@@ -109,7 +109,7 @@ def _column_spans(quiz: Quiz, part: str, given: str | None) -> list[Span | None]
     name = given or next((name for name in _NAMES[part] if name in quiz.columns), None)
     if name is None:
         return [None] * len(quiz)
-    return list(map(_found, quiz.rows.question, map(as_typed, quiz.column(plain_name(name)))))
+    return list(map(_found, quiz.rows.question, map(as_typed, quiz.column(plain_name(name))), strict=True))
 
 
 def _offset_columns(quiz: Quiz, part: str) -> list[str]:

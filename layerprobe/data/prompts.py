@@ -65,7 +65,7 @@ def _asked(questions: Questions, by_letter: bool) -> list[tuple[str, list[str]]]
         return [(plain_question(stem), options) for stem, options in pairs]
     if rows := [row for row, options in enumerate(questions.options) if len(options) > len(ascii_uppercase)]:
         raise RowError("More options than letters", rows, "Score by option text instead.")
-    lines = ["".join(map("{}. {}\n".format, ascii_uppercase, options)) for options in questions.options]
+    lines = ["".join(map("{}. {}\n".format, ascii_uppercase, options, strict=False)) for options in questions.options]
     return [
         (f"Question: {stem}\n{listed}Answer:", list(ascii_uppercase[: len(options)]))
         for (stem, options), listed in zip(pairs, lines, strict=True)

@@ -166,7 +166,7 @@ def _options(cell: Any) -> Options:
 
 def _answers(cells: list[str], listed: list[Options], answer_as: str | None) -> list[int]:
     def read(spelling: str) -> list[int]:
-        return list(map(_index, cells, map(_SPELLINGS[spelling], listed)))
+        return list(map(_index, cells, map(_SPELLINGS[spelling], listed), strict=True))
 
     readings = {spelling: read(spelling) for spelling in ([answer_as] if answer_as else _SPELLINGS)}
     closest = min(readings, key=lambda spelling: readings[spelling].count(-1))

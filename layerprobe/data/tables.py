@@ -13,6 +13,8 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+lazy import openpyxl
+lazy import pyarrow.parquet
 
 from layerprobe.data.delimited import Grid, filled, parse_delimited
 from layerprobe.errors import InputError, RowError, first_line, listing
@@ -78,8 +80,6 @@ def read_table(
         if suffix not in _SUFFIXES:
             raise InputError(f"Cannot tell what {path} holds. Save it as one of {', '.join(_SUFFIXES)}.")
         if suffix == ".parquet":
-            import pyarrow.parquet
-
             _check_rows(path.name, pyarrow.parquet.read_metadata(path).num_rows)
             return _from_records(path.name, list(enumerate(pyarrow.parquet.read_table(path).to_pylist())))
         if suffix == ".xlsx":
@@ -141,8 +141,6 @@ def _check_rows(name: str, count: int) -> None:
 
 def _worksheet(path: Path, sheet: str | None, expected: Collection[str]) -> Grid:
     """The sheet named, or the only one with data, or the only one with the expected columns."""
-    import openpyxl
-
     grids = {}
     with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
         for page in book.worksheets:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import transformers
+lazy from peft import PeftModel
 
 from layerprobe.errors import InputError, first_line, listing
 
@@ -61,8 +62,6 @@ class Checkpoint:
                 "Save or download the checkpoint again."
             )
         if self.adapter:
-            from peft import PeftModel
-
             with self._explained():
                 return PeftModel.from_pretrained(module, self.name)
         return module

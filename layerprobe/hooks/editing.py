@@ -62,12 +62,12 @@ class Editing:
             marked, rows, budget, min(most, _DONOR_BYTES / (4 * self.model.config.hidden_size * donated)), extra
         )
 
-    def hooks(self, rows: Sequence[int]) -> "Hooks":
+    def hooks(self, rows: Sequence[int]) -> Hooks:
         """For sequences that begin with these rows' prompts."""
         distinct, sequences = np.unique(rows, return_inverse=True)
         return Hooks(self.model, [self._bound(own, distinct) for own in self.placed]).of(sequences)
 
-    def _bound(self, own: Placed, rows: Int[np.ndarray, " row"]) -> "_Bound":
+    def _bound(self, own: Placed, rows: Int[np.ndarray, " row"]) -> _Bound:
         longest = max(len(own.roles[row]) for row in rows)
         table = np.zeros((len(rows) + 1, longest), dtype=np.int64)
         for place, row in enumerate(rows):

@@ -66,7 +66,7 @@ def generate(
     job = _Job(model, ids, max_new_tokens, samples, seed, model.end_tokens, editing)
     compute = in_chunks("Sampling" if samples else "Generating", job.chunks, job.run)
     read = kept(model, store, job.keys(), _Job.NAMES, 8 * max(1, samples) * max_new_tokens, compute)
-    return [list(map(job.generation, *row)) for row in zip(*map(read, _Job.NAMES), strict=True)]
+    return [list(map(job.generation, *row, strict=True)) for row in zip(*map(read, _Job.NAMES), strict=True)]
 
 
 @dataclass(frozen=True)

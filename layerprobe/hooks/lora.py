@@ -7,6 +7,8 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 from torch import nn
+lazy from peft import LoraConfig, get_peft_model
+lazy from peft.tuners.tuners_utils import BaseTunerLayer
 
 from layerprobe.errors import InputError, first_line
 from layerprobe.hooks.model import Model, load_model
@@ -14,9 +16,6 @@ from layerprobe.hooks.model import Model, load_model
 
 def with_adapters(model: Model, weights: Mapping[str, np.ndarray] | None = None) -> Model:
     """Rank 8 on peft's default modules, in float32. Fresh adapters change no output; ``weights`` are trained ones."""
-    from peft import LoraConfig, get_peft_model
-    from peft.tuners.tuners_utils import BaseTunerLayer
-
     module = model.module
     if any(isinstance(part, BaseTunerLayer) for part in module.modules()):
         raise InputError(f"{model.name} has adapters already. Merge them first, with peft's merge_and_unload().")

@@ -38,7 +38,7 @@ class Placed:
     @classmethod
     def knockout(
         cls, edit: Knockout, layers: tuple[int, ...], sources: list[Flags], targets: list[Flags] | None = None
-    ) -> "Placed":
+    ) -> Placed:
         # Only tokens that differ in role stop sharing a pass, so an empty source leaves no targets.
         pairs = zip(sources, targets or [~own for own in sources], strict=True)
         return cls(edit, layers, [(SOURCE * source + TARGET * target) * source.any() for source, target in pairs])

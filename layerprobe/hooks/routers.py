@@ -91,7 +91,7 @@ class Router:
             ours = self.gates(logits, self.chosen(logits)).sort().values, self.gates(logits, experts)
             theirs = gates.sort().values, gates
             same = not any(((a - b).abs() > 0.02 * b + 1e-4).any() for a, b in zip(ours, theirs, strict=True))
-        except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
+        except AttributeError, IndexError, RuntimeError, TypeError, ValueError:
             same = False
         if not same:
             raise InputError(

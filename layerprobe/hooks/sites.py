@@ -51,7 +51,7 @@ def find_taps(model: Model, site: str, layers: Iterable[int]) -> list[Tap]:
     for layer in layers:
         try:
             taps.append(locate(model.blocks[layer]))
-        except (KeyError, AttributeError):
+        except KeyError, AttributeError:
             raise InputError(
                 f"Layer {layer} of {model.name} has no site {site!r} that transformer-lens knows of. "
                 "Every model has resid_pre, resid_post and ln_final."
@@ -89,6 +89,6 @@ def _block_map(model: Model) -> Any:
         try:
             settings = build_bridge_config_from_hf(copy.deepcopy(config), architecture, name, model.dtype)
             return ArchitectureAdapterFactory.select_architecture_adapter(settings).component_mapping["blocks"]
-        except (ValueError, KeyError):
+        except ValueError, KeyError:
             continue
     return None

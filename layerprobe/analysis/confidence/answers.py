@@ -71,7 +71,7 @@ class Answers:
         if "correct" in rows:
             return rows.correct.to_numpy(dtype=bool)
         judge = self.judge or (lambda question, answer, aliases: matches(answer, aliases))
-        verdicts = list(map(judge, self.stems, self.responses, rows.aliases)) if workers.is_main() else []
+        verdicts = list(map(judge, self.stems, self.responses, rows.aliases, strict=True)) if workers.is_main() else []
         return np.array(workers.gathered(verdicts)[0], dtype=bool)  # a judge need not say the same twice
 
     @cached_property

@@ -34,7 +34,7 @@ def at_largest(table: pd.DataFrame) -> pd.DataFrame:
     return table[table["size"].isna() | (table["size"] == table["size"].max()).fillna(False)]
 
 
-def plot_methods(results: Mapping[str, "ConfidenceResult"], *, figure: Figure | None = None) -> Figure:
+def plot_methods(results: Mapping[str, ConfidenceResult], *, figure: Figure | None = None) -> Figure:
     """Bars of ECE and AUROC for each method, with a column for each result, such as multiple choice and open."""
     count = _counted(results)
     shape = {"columns": 2, "size": (7.2, 3.3)} if count == 1 else {"columns": count, "rows": 2, "size": (7.2, 5.2)}
@@ -60,7 +60,7 @@ def plot_methods(results: Mapping[str, "ConfidenceResult"], *, figure: Figure | 
 
 
 def plot_sizes(
-    results: Mapping[str, "ConfidenceResult"], method: str | None = None, *, figure: Figure | None = None
+    results: Mapping[str, ConfidenceResult], method: str | None = None, *, figure: Figure | None = None
 ) -> Figure:
     """ECE and AUROC against training-set size: a line and band for each result and trained method, or for ``method``.
 

@@ -21,7 +21,7 @@ _WIDTH = 0.38
 
 
 def plot_flips(
-    results: Mapping[str, "PathwaysResult"], patch: str = "exact_question", *, figure: Figure | None = None
+    results: Mapping[str, PathwaysResult], patch: str = "exact_question", *, figure: Figure | None = None
 ) -> Figure:
     """Each group's flip rate under a patch, by data set, with a panel for each result, such as one for each model."""
     if not isinstance(results, Mapping) or not results or not all("patch" in own.table for own in results.values()):

@@ -85,7 +85,7 @@ def patched(sample: Sample, pool: Sequence[Sample], patch: str, draws: int, seed
     """The sample with tokens of each of ``draws`` donors, and how many of its own gave way."""
     chance, roles = np.random.default_rng([seed, *sample.ids]), PATCHES[patch]
     own = sample.ids[sample.places(*roles)]
-    candidates = (pool[place] for place in chance.choice(len(pool), min(len(pool), _CANDIDATES), replace=False))
+    candidates = (pool[int(place)] for place in chance.choice(len(pool), min(len(pool), _CANDIDATES), replace=False))
     donors = (
         donor
         for donor in candidates

@@ -76,9 +76,9 @@ class Tables:
     def _clean(self) -> Iterator[Row]:
         bootstrap, ones = self.bootstrap, np.ones(len(self.wrong))
         for group, members in (("all", ones > 0), *zip(GROUPS, (self.anchored, ~self.anchored), strict=True)):
-            yield group, "none", "n", *_count(members.sum())
+            yield group, "none", "n", *_count(size := int(members.sum()))
             accuracy = bootstrap.ratio(members & ~self.wrong, members * 1.0)
-            yield group, "none", "answer_accuracy", *self._estimate("accuracy", accuracy, members.sum())
+            yield group, "none", "answer_accuracy", *self._estimate("accuracy", accuracy, size)
         yield "all", "none", "layer", *_count(self.trace.layer)
         areas = {}
         for name, odds in self.trace.detectors.items():
@@ -87,7 +87,7 @@ class Tables:
         areas["auroc_mixture_vs_probe"] = areas["auroc_mixture"] - areas["auroc"]
         for name, own in areas.items():
             sizes = np.bincount(self.anchored if name == "auroc_gate" else self.wrong, minlength=2)
-            yield "all", "none", name, *self._estimate(name, own, sizes.min())
+            yield "all", "none", name, *self._estimate(name, own, int(sizes.min()))
 
     def _moved(self, moves: pd.DataFrame, by_definition: bool) -> Iterator[Row]:
         if not by_definition:
