@@ -21,19 +21,20 @@ from layerprobe.workers import share
 def cross_validated(train, labels, folds, test):
     scaler = StandardScaler().fit(train)
     search = LogisticRegressionCV(
-        Cs=CS,
+        alphas=1 / np.array(CS),
         cv=PredefinedSplit(folds),
         scoring="neg_log_loss",
         l1_ratios=(0,),
         max_iter=1000,
-        use_legacy_attributes=False,
     ).fit(scaler.transform(train), labels)
-    return float(search.C_), search.predict_proba(scaler.transform(test))
+    return 1 / float(search.alpha_), search.predict_proba(scaler.transform(test))
 
 
 def converged(train, labels, C, test):
     scaler = StandardScaler().fit(train.astype(float))
-    fit = LogisticRegression(C=C, solver="newton-cg", tol=1e-9, max_iter=1000).fit(scaler.transform(train), labels)
+    fit = LogisticRegression(alpha=1 / C, solver="newton-cg", tol=1e-9, max_iter=1000).fit(
+        scaler.transform(train), labels
+    )
     return fit.predict_proba(scaler.transform(test))
 
 

@@ -35,7 +35,7 @@ def problem(rows, units, classes, seed=0):
 
 
 def tight(C):
-    return LogisticRegression(C=C, solver="newton-cg", tol=1e-10, max_iter=10_000)
+    return LogisticRegression(alpha=1 / C, solver="newton-cg", tol=1e-10, max_iter=10_000)
 
 
 @pytest.mark.parametrize("C", CS)

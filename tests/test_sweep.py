@@ -47,7 +47,7 @@ def test_predictions_are_scikit_learns_on_the_training_rows():
     train = (result.examples.split == "train").to_numpy()
     assert train.mean() == pytest.approx(0.75, abs=0.01)
     for fit in result.fits.query("variant == 'probe'").itertuples():
-        oracle = make_pipeline(StandardScaler(), LogisticRegression(C=fit.C, tol=1e-9, max_iter=5000))
+        oracle = make_pipeline(StandardScaler(), LogisticRegression(alpha=1 / fit.C, tol=1e-9, max_iter=5000))
         wanted = oracle.fit(acts[fit.layer, train].astype(float), labels[train]).predict_proba(acts[fit.layer, ~train])
         rows = result.predictions.query("variant == 'probe' and layer == @fit.layer")
         assert np.abs(rows[["p_0", "p_1", "p_2"]].to_numpy() - wanted).max() < 1e-3

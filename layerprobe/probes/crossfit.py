@@ -83,7 +83,7 @@ def fit_words(train: Sequence[str], test: Sequence[str], labels: Codes, folds: C
     words = TfidfVectorizer(token_pattern=r"\w+|[^\w\s]")
     fits = [words.fit_transform(train)] * (int(folds.max()) + 2)
     held_out = words.transform([*test, ""])[:-1]  # it refuses an empty list
-    tried = {C: _any(LogisticRegression(C=C, max_iter=1000), fits, held_out, labels, folds) for C in _WORD_CS}
+    tried = {C: _any(LogisticRegression(alpha=1 / C, max_iter=1000), fits, held_out, labels, folds) for C in _WORD_CS}
     C = min(tried, key=lambda C: log_loss(tried[C][0], labels))
     return _averaged(tried[C][0][None], tried[C][1][None], labels, C=C)
 
