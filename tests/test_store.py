@@ -98,6 +98,16 @@ def test_a_folder_overwritten_in_place_with_its_dates_kept(texts, store, tmp_pat
     assert not torch.allclose(assert_true_to(folder, texts, store), first, atol=1e-3)
 
 
+def test_a_checkpoint_in_another_dtype_is_one_model_whenever_it_loads(texts, store, tmp_path, passes):
+    tiny.module().to(torch.bfloat16).save_pretrained(tmp_path / "model")
+    tiny.tokenizer().save_pretrained(tmp_path / "model")
+    model = lp.load_model(tmp_path / "model", dtype="float32", lazy=True)
+    lp.capture(model, texts, store=store)
+    passes.clear()
+    lp.capture(model, texts, store=store)
+    assert not passes
+
+
 def test_a_config_edited_after_loading(texts, store, tmp_path):
     model = lp.load_model(tiny.saved(tmp_path / "model", "mistral"))
     assert_true_to(model, texts, store)

@@ -41,8 +41,9 @@ def shelf_of(store: Store, model: Model) -> Shelf:
 def fingerprint(model: Model) -> str:
     """Hashes every weight, each time: an edit through ``.data`` leaves no other trace."""
     digest = xxhash.xxh3_128()
-    config = {key: value for key, value in model.config.to_dict().items() if key not in _IDLE}
     blocks = next(name for name, part in model.module.named_modules() if part is model.blocks)
+    # Only now that the weights are loaded, since loading changes the config.
+    config = {key: value for key, value in model.config.to_dict().items() if key not in _IDLE}
     digest.update(_encoded([config, blocks, model.config._attn_implementation, transformers.__version__]))
     for name, part in model.module.named_modules():
         _refuse_own_code(name, part)
