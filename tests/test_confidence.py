@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -375,6 +376,14 @@ def test_what_the_model_cannot_do_is_explained(llama):
         lp.confidence(llama, planted())
     with pytest.raises(lp.InputError, match="40 test answers, 0 are right"):
         lp.confidence(llama, planted()[["question", "answer"]], methods="logits", max_new_tokens=2)
+
+
+def test_no_bar_or_whisker_is_cut_off_by_another_panels_scale():
+    old = lp.load_result(Path(__file__).with_name("fixtures") / "confidence-v1/result")
+    wider = replace(old, table=old.table.assign(value=0.9, low=0.01, high=0.99))
+    for results in ({"a": old, "b": wider}, {"b": wider, "a": old}):
+        for ax in lp.plot_methods(results).axes:
+            assert ax.get_ylim()[0] <= 0.01 and ax.get_ylim()[1] >= 0.99
 
 
 def test_version_1_still_opens_and_gives_the_same_confidences(tmp_path):

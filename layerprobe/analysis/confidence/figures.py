@@ -51,6 +51,7 @@ def plot_methods(results: Mapping[str, ConfidenceResult], *, figure: Figure | No
             ax.use_sticky_edges = metric == "ece"
             if index % count:
                 ax.sharey(axes[index - 1])
+                ax.autoscale(axis="y")  # sharing alone keeps the first panel's limits
             else:
                 ax.set(ylabel=_PANELS[metric])
             if index < count or count == 1:
@@ -82,7 +83,9 @@ def plot_sizes(
                 draw(ax, rows, label, band=True, x="size", markersize=3.5, **style)
             for baseline, colour, dashes in (("zero_shot", "black", (5, 2)), ("sampling", _GREY, (2, 2))):
                 if len(values := table.value[(table.method == baseline) & (table.metric == metric)]):
-                    ax.axhline(values.mean(), label=baseline, color=colour, dashes=dashes)
+                    ax.axhline(
+                        values.mean(), label=baseline + " (mean)" * (len(values) > 1), color=colour, dashes=dashes
+                    )
             ax.set(xlabel="Training answers", ylabel=_PANELS[metric], xscale="log")
             ax.xaxis.set_major_locator(FixedLocator(sorted(set(trained["size"])), nbins=6))
             ax.xaxis.set_major_formatter("{x:,.0f}")

@@ -35,8 +35,7 @@ def plot_flips(
         for ax, (title, result) in zip(axes, results.items(), strict=True):
             _bars(ax, result.table, names, patch, control)
             ax.set(title=title[:60], ylabel=f"Flip rate, {patch} (%)")
-            ax.sharey(axes[0])
-        axes[0].set_ylim(0, None)
+            ax.set_ylim(0, 102)
         legend_below(figure, axes, 3, title="Whiskers: 95% intervals. n: samples in each group")
     return figure
 
@@ -53,6 +52,7 @@ def layers(rows: pd.DataFrame, table: pd.DataFrame, figure: Figure | None) -> Fi
             ax.axvline(best, color="black", linestyle=":", label="the chosen layer")
             ax.set(title=name[:30], xlabel="Probe layer")
             ax.sharey(axes[0])
+            ax.autoscale(axis="y")
         for ax in axes[::columns]:
             ax.set(ylabel="Probability change (points)")
         for ax in axes[len(names) :]:
