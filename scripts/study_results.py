@@ -51,16 +51,14 @@ def curves(size, run, data):
     yield f"confidence-lora-{size}", run(methods=[*baselines, "lora_prompt"], sizes=sizes[:3])
 
 
-def pathways(size, run, data):
+def pathways(size, counts, run, data):
+    """A set needs about 100 right answers, so the weaker model is asked more."""
     nq, popqa, hotpotqa = (lp.read_quiz(data / name) for name in OTHERS)
     popqa = popqa.take(~popqa.rows.question.str.endswith("of ?").to_numpy())  # two have lost their subject
-    sets = {
-        "PopQA": lp.mark_questions(popqa.sample(2000, seed=0), template=POPQA_TEMPLATES),
-        "TriviaQA": lp.read_quiz([data / name for name in TRIVIA], limit=2000),
-        "HotpotQA": hotpotqa.sample(2000, seed=0),
-        "NQ": nq,
-        "Cities": lp.city_facts(),
-    }
+    trivia = lp.read_quiz([data / name for name in TRIVIA])
+    whole = {"PopQA": popqa, "TriviaQA": trivia, "HotpotQA": hotpotqa, "NQ": nq, "Cities": lp.city_facts()}
+    sets = {name: quiz.sample(count, seed=0) for (name, quiz), count in zip(whole.items(), counts, strict=True)}
+    sets["PopQA"] = lp.mark_questions(sets["PopQA"], template=POPQA_TEMPLATES)
     yield f"pathways-{size}", run(size, sets, lp.pathways, draws=3)
 
 
@@ -70,8 +68,8 @@ STUDIES = {
     "mmlu-open": partial(mmlu, "open"),
     "curves-135M": partial(curves, "135M"),
     "curves-360M": partial(curves, "360M"),
-    "pathways-135M": partial(pathways, "135M"),
-    "pathways-360M": partial(pathways, "360M"),
+    "pathways-135M": partial(pathways, "135M", [1800, 1200, 1800, 3610, 500]),
+    "pathways-360M": partial(pathways, "360M", [1300, 600, 1400, 2000, 500]),
 }
 
 
