@@ -213,6 +213,27 @@ def test_by_layer_equals_a_full_pass_for_each(llama, texts, tmp_path):
         assert np.abs(found[0] - found[1]).max() > 1e-3
 
 
+@pytest.mark.parametrize("family", sorted(tiny.FAMILIES.keys() - {"bert", "mamba"}))
+@pytest.mark.parametrize("prefix", ["", SHOTS], ids=["plain", "with a stem"])
+def test_skipping_the_tokens_before_an_edit_changes_nothing(family, prefix, texts):
+    model, options = tiny.model(family), ["yes", "not at all"]
+    model.batch_tokens, prompts = 96, [f"{prefix}{row} {text}" for row, text in enumerate(texts[:8])]
+    late = [[(len(text) - 12, len(text) - 9)] * (row != 3) for row, text in enumerate(prompts)]
+    for make in (
+        lambda layers: [lp.Knockout(late, layers=layers)],
+        lambda layers: [lp.Patch(prompts[::-1], at="last", layers=layers)],
+        lambda layers: [lp.Ablate(at=(len(prefix) // 2, len(prefix) // 2 + 5), layers=layers, site="resid_pre")],
+        lambda layers: [lp.Knockout(late, "last", layers=layers), lp.Ablate(at="last", layers=layers)],
+    ):
+        wanted = [lp.score_options(model, prompts, options, edits=make(layer)) for layer in range(tiny.LAYERS)]
+        np.testing.assert_allclose(lp.score_by_layer(model, prompts, options, make(None)), wanted, atol=2e-4)
+
+
+def test_a_sweep_at_the_last_token_reruns_no_other(llama, texts, passes):
+    lp.score_by_layer(llama, texts[:24], ["in"], lp.Ablate(at="last"))
+    assert all(24 <= ids.numel() < 48 for ids in passes[-tiny.LAYERS :])
+
+
 def test_spans_are_characters_of_the_text_within_a_template_or_chat(llama):
     texts, options = ["user #% is in", "user &! is in"], {"template": "user: {text}?", "chat": True}
     states = lp.capture(llama, texts, **options, edits=lp.Knockout((4, 7))).tensor()

@@ -37,6 +37,13 @@ class Places(Protocol):
     def key_positions(self) -> Int[Tensor, "row key"]: ...
 
 
+class Turn(NamedTuple):
+    """One pass of a sweep: these of a job's edits, in this layer alone."""
+
+    layer: int
+    edits: tuple[int, ...]
+
+
 @dataclass(frozen=True, eq=False)
 class Editing:
     """A job's edits, in the order in which they act on one site."""
@@ -124,14 +131,26 @@ class Hooks:
 
     @property
     def first_layer(self) -> int:
-        return min((own.placed.layers[0] for own in self.bound), default=self.model.n_layers)
+        """A block's output can be edited even if the block is skipped."""
+        firsts = (own.placed.layers[0] + (getattr(own.placed.edit, "site", "") == "resid_post") for own in self.bound)
+        return min(firsts, default=self.model.n_layers)
+
+    def first_changed(self, ids: Sequence[Ids]) -> list[int]:
+        """For each sequence, the first token whose states may change, if attention looks back only."""
+        firsts = np.array(list(map(len, ids)))
+        for own in self.bound:
+            changed = own.table[:-1] > 0
+            if isinstance(own.placed.edit, Knockout):
+                changed = (own.table[:-1] & TARGET > 0) & (np.cumsum(own.table[:-1] & SOURCE, axis=1) > 0)
+            firsts = np.where(changed.any(1), np.minimum(firsts, changed.argmax(1)), firsts)
+        return firsts.tolist()
 
     def of(self, sequences: Any) -> Self:
         return replace(self, bound=[own._replace(table=own.table[[*sequences, -1]]) for own in self.bound])
 
-    def at_layer(self, layer: int) -> Self:
-        bound = [own for own in self.bound if layer in own.placed.layers]
-        return replace(self, bound=[own._replace(placed=replace(own.placed, layers=(layer,))) for own in bound])
+    def during(self, turn: Turn) -> Self:
+        bound = (self.bound[edit] for edit in turn.edits)
+        return replace(self, bound=[own._replace(placed=replace(own.placed, layers=(turn.layer,))) for own in bound])
 
     def marks(self, ids: Sequence[Ids]) -> list[Ids] | None:
         """A number for each token, equal just where the edits treat tokens alike. Only those may share a pass."""

@@ -11,7 +11,7 @@ import xxhash
 from jaxtyping import Float
 
 from layerprobe.errors import RowError, renumbered
-from layerprobe.hooks.editing import Editing, Hooks
+from layerprobe.hooks.editing import Editing, Hooks, Turn
 from layerprobe.hooks.head import check_predicts_tokens, next_token_log_probabilities
 from layerprobe.hooks.keeping import CHUNK_BATCHES, Arrays, in_chunks, kept
 from layerprobe.hooks.model import Model
@@ -20,6 +20,8 @@ from layerprobe.hooks.runner import Hooked, Read, Runner
 from layerprobe.hooks.sites import find_taps
 from layerprobe.hooks.tokens import Ids, open_ended, rendered_prompts
 from layerprobe.texts import Text
+
+_KEPT_BATCHES = 3  # a sweep holds their keys and values in every layer
 
 
 @dataclass(frozen=True)
@@ -68,25 +70,24 @@ def score_choices(
 
 
 def edited_scores(
-    editing: Editing, choices: Sequence[Choice], store: str | Path | None, layers: Sequence[int] = ()
-) -> Float[np.ndarray, "question *layer width+1"]:
-    """With ``layers``, the edits act in each of them in turn, from that layer's kept input."""
+    editing: Editing, choices: Sequence[Choice], store: str | Path | None, turns: Sequence[Turn] = ()
+) -> Float[np.ndarray, "question *turn width+1"]:
+    """With ``turns``, in rising order of layer, there is a pass for each."""
     model, width, prompts = editing.model, max(len(own.options) for own in choices), [own.prompt for own in choices]
 
     def run(rows: list[int], progress: Callable[[float], None]) -> Arrays:
         with renumbered(rows):
             scorer = OptionScorer(model, [choices[row] for row in rows], editing.hooks(rows))
-            scores = [scorer.run(width, [scorer.hooks.at_layer(layer)], layer) for layer in layers]
-            found = np.stack(scores, axis=1) if layers else scorer.run(width, [scorer.hooks])
+            found = np.stack(scorer.in_turns(width, turns), axis=1) if turns else scorer.run(width, [scorer.hooks])
         progress(1)
         return {"option_scores": found}
 
     def cut(rows: list[int]) -> Iterator[list[int]]:
-        return editing.chunks(prompts, rows, CHUNK_BATCHES * model.batch_tokens)
+        return editing.chunks(prompts, rows, (_KEPT_BATCHES if turns else CHUNK_BATCHES) * model.batch_tokens)
 
-    pairs = zip(choices, editing.keys(len(choices)), strict=True)
-    keys = [xxhash.xxh3_128_digest(own.content() + edited + b"by layer" * bool(layers), width) for own, edited in pairs]
-    row_bytes = 4 * (width + 1) * max(1, len(layers))
+    pairs, swept = zip(choices, editing.keys(len(choices)), strict=True), repr(turns).encode() if turns else b""
+    keys = [xxhash.xxh3_128_digest(own.content() + edited + swept, width) for own, edited in pairs]
+    row_bytes = 4 * (width + 1) * max(1, len(turns))
     return kept(model, store, keys, ["option_scores"], row_bytes, in_chunks("Scoring", cut, run))("option_scores")
 
 
@@ -114,6 +115,12 @@ class OptionScorer:
         self._terms = np.array(terms).T
         self.hooks = (hooks or Hooks(model)).of(self.owners)
         self._runner = Runner(model, self.ids, reads, self.hooks.marks(self.ids) if hooks else self.owners)
+
+    def in_turns(self, width: int, turns: Sequence[Turn]) -> list[Float[np.ndarray, "question width+1"]]:
+        passes = [self.hooks.during(turn) for turn in turns]
+        if len(passes) > 2:  # enough to repay a clean pass
+            self._runner.skip_before(self.hooks.first_changed(self.ids), (own.first_layer for own in passes))
+        return [self.run(width, [own], own.first_layer) for own in passes]
 
     def run(
         self, width: int, edits: Sequence[Hooked] = (), resume_at: int = 0

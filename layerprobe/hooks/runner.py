@@ -2,8 +2,8 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -19,6 +19,7 @@ from layerprobe.errors import InputError, RowError
 from layerprobe.hooks.forward import StemCache, Stop, fastest, forward, inference, replaced
 from layerprobe.hooks.model import Model
 from layerprobe.hooks.packing import Batch, Group, Row, packed, padded
+from layerprobe.hooks.replay import Narrowed, Replay
 from layerprobe.hooks.sites import Tap
 from layerprobe.hooks.tokens import Ids
 from layerprobe.hooks.vetting import agrees, checked_tap, may_pack, rope_switch
@@ -60,12 +61,22 @@ class Runner:
         self._batches: list[Batch] | None = None
         self._start = 0
         self._saved: list[Any] = []  # for each batch, the output of block `_start - 1`
+        self._replay: Replay | None = None
 
     @property
     def batches(self) -> list[Batch]:
         if self._batches is None:
-            self._batches = self._plan()
+            self._batches = self._plan()[0]
         return self._batches
+
+    def skip_before(self, changed: Sequence[int], starts: Iterable[int]) -> None:
+        """For many runs that resume at ``starts``, and whose edits change nothing before ``changed[sequence]``."""
+        firsts = [min([first, *(self.reads[r].start for r in self._reads_of[s])]) for s, first in enumerate(changed)]
+        self._batches, is_packed = self._plan(worth=np.inf)
+        narrowed = [Narrowed.to(batch, firsts) for batch in self._batches]
+        if is_packed and _size(narrowed) < 0.95 * _size(self._batches):
+            with suppress(torch.OutOfMemoryError), inference(self.model):  # whole passes need less memory
+                self._replay, self._batches = Replay(self.model, narrowed, starts), list(narrowed)
 
     def run(
         self,
@@ -87,7 +98,7 @@ class Runner:
             try:
                 with inference(self.model):
                     self._advance(resume_at)
-                    return self._run(self.batches, taps, edits, on_progress, cache)
+                    return self._run(self.batches, taps, edits, on_progress, self._replay if cache is None else cache)
             except torch.OutOfMemoryError:
                 if cache is not None:
                     raise
@@ -167,6 +178,8 @@ class Runner:
         return replaced(list(self.model.blocks)[: self._start], lambda *args, **kwargs: saved)
 
     def _advance(self, layer: int) -> None:
+        if self._replay is not None:
+            self._start, self._saved = layer, self._replay.inputs[layer]
         if layer < self._start:
             self._start, self._saved = 0, []
         if layer == self._start:
@@ -189,15 +202,15 @@ class Runner:
             raise RowError("The device ran out of memory on a single text,", [longest], remedy) from None
         self.model.batch_tokens //= 2
         log.info("Out of device memory: trying batches of %d tokens.", self.model.batch_tokens)
-        self._batches, self._start, self._saved = None, 0, []
+        self._batches, self._start, self._saved, self._replay = None, 0, [], None
 
-    def _plan(self) -> list[Batch]:
-        """Packed batches where they save work and pass the check, and padded ones otherwise."""
+    def _plan(self, worth: float = 0.95) -> tuple[list[Batch], bool]:
+        """The batches, and if all are packed. They are if that leaves under ``worth`` of the tokens, and is exact."""
         model, budget, switch = self.model, self.model.batch_tokens, rope_switch(self.model)
         short = [sequence for sequence, ids in enumerate(self.ids) if len(ids) <= switch]
         long = [sequence for sequence, ids in enumerate(self.ids) if len(ids) > switch]
 
-        groups = [padded(self.ids, short)]
+        groups, is_packed = [padded(self.ids, short)], False
         if short and may_pack(model):
             # Attention looks back only (the check confirms it), so tokens after the last read are idle.
             needed = [
@@ -208,10 +221,10 @@ class Runner:
             ]
             trees = packed(needed, short, model.config.hidden_size, budget)
             size = sum(tree.stem + sum(row.width for row in tree.rows) for tree in trees)
-            if size < 0.95 * sum(len(self.ids[sequence]) for sequence in short) and self._is_exact(trees):
-                groups = trees
+            if size < worth * sum(len(self.ids[sequence]) for sequence in short) and self._is_exact(trees):
+                groups, is_packed = trees, not long
         groups.append(padded(self.ids, long))
-        return [batch for group in groups if group.rows for batch in group.batches(self.ids, budget)]
+        return [batch for group in groups if group.rows for batch in group.batches(self.ids, budget)], is_packed
 
     def _is_exact(self, groups: list[Group]) -> bool:
         """Compare this job's hardest rows with their sequences run alone, through the first few blocks.
@@ -237,6 +250,10 @@ class Runner:
             (together,) = runner._run([replace(batch, branches=not batch.is_stem) for batch in batches], taps)
             (alone,) = runner._run(list(padded(self.ids, chosen).batches(self.ids, budget)), taps)
         return together, alone
+
+
+def _size(batches: Sequence[Batch]) -> int:
+    return sum(batch.ids.numel() for batch in batches)
 
 
 def _summed(batch: Batch, slots: Tensor, offsets: Tensor, states: Tensor) -> Float[Tensor, "read width"]:

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float
 
 from layerprobe.errors import InputError
-from layerprobe.hooks.editing import Editing
+from layerprobe.hooks.editing import Editing, Turn
 from layerprobe.hooks.edits import Edit
 from layerprobe.hooks.model import Model, load_model
 from layerprobe.hooks.options import Choice, edited_scores, tokenize_options
@@ -49,7 +49,8 @@ def score_by_layer(
     editing, choices = _prepared(model, prompts, options, chat, edits)
     if not (layers := sorted({layer for own in editing.placed for layer in own.layers})):
         raise InputError("Got no edit to move through the layers. Give one, or use score_options.")
-    return edited_scores(editing, choices, store, layers)[..., :-1].transpose(1, 0, 2)
+    turns = [Turn(n, tuple(edit for edit, own in enumerate(editing.placed) if n in own.layers)) for n in layers]
+    return edited_scores(editing, choices, store, turns)[..., :-1].transpose(1, 0, 2)
 
 
 def _prepared(
