@@ -11,7 +11,7 @@ from sklearn.model_selection import PredefinedSplit
 from sklearn.preprocessing import StandardScaler
 
 import layerprobe as lp
-from layerprobe.analysis.protocol import make_protocol
+from layerprobe.analysis.sweep.protocol import make_protocol
 from layerprobe.probes.crossfit import cross_fit
 from layerprobe.probes.estimators import Scaling
 from layerprobe.probes.penalties import CS

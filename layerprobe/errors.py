@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from numbers import Integral
 
 
 class InputError(ValueError):
@@ -27,6 +28,13 @@ def renumbered(numbers: Sequence[int], unit: str = "row") -> Iterator[None]:
     except RowError as error:
         rows = sorted({numbers[row] for row in error.rows})
         raise RowError(error.cause, rows, error.remedy, unit) from None
+
+
+def check_counts(most: int = 1000, /, **numbers: object) -> None:
+    for name, number in numbers.items():
+        low, high = (0, 2**31) if name == "seed" else (1, most)
+        if not (isinstance(number, Integral) and low <= int(number) <= high):
+            raise InputError(f"Got {name}={number}. Give a whole number from {low} to {high:,}.")
 
 
 def listing(items: Iterable[object], limit: int = 8) -> str:

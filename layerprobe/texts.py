@@ -10,6 +10,7 @@ Messages = Sequence[Mapping[str, str]]
 Text = str | Messages
 
 MAX_CHARACTERS = 2_000_000
+PHRASE = "Question: Which model is this?\nAnswer:"  # a model is known by its states for this
 _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 
 

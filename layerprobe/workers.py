@@ -57,6 +57,14 @@ def alone() -> Iterator[None]:
         _RANKS.reset(token)
 
 
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """For initial weights and dropout, which take no generator. The user's random state is put back."""
+    with torch.random.fork_rng(range(torch.accelerator.device_count())):
+        torch.manual_seed(seed)
+        yield
+
+
 def is_main() -> bool:
     return _RANKS.get() is None or _RANKS.get().is_main_process
 
@@ -102,9 +110,11 @@ def my_share[Item](items: Sequence[Item]) -> Sequence[Item]:
     return items if state is None else items[state.process_index :: state.num_processes]
 
 
-def layers_at_once(layer_bytes: int, device: torch.device) -> int:
+def layers_at_once(layer_bytes: int, device: torch.device, trains: bool = False) -> int:
     """How many to fit side by side. A GPU, or a large layer, keeps all the cores busy by itself."""
-    return 1 if device.type != "cpu" or layer_bytes > _LARGE_LAYER else _FIT_MEMORY // (_COPIES * layer_bytes)
+    may_fork = not (trains and torch.accelerator.is_available())  # a GPU's autograd threads forbid it
+    is_small = device.type == "cpu" and layer_bytes <= _LARGE_LAYER
+    return _FIT_MEMORY // (_COPIES * layer_bytes) if is_small and may_fork else 1
 
 
 def share[Item, Outcome](
@@ -159,6 +169,6 @@ def progress(description: str, total: int, unit: str) -> Any:
 
     interactive = sys.stderr.isatty() or "ipykernel" in sys.modules
     options: dict[str, Any] = {} if interactive else {"mininterval": 30, "delay": 30}  # spare log files
-    if not (is_main() and total):
+    if not (is_main() and total) or multiprocessing.current_process().daemon:
         options["disable"] = True
     return tqdm(desc=description, total=total, unit=unit, unit_scale=total > 9999, leave=False, **options)

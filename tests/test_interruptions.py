@@ -19,7 +19,7 @@ TABLES = ("metrics.csv", "predictions.csv")
 # Small chunks, so that a short run has many shards. Rank 1 dies, if asked to, before its second shard.
 RANK = """
 import os, sys
-from layerprobe.analysis import routing_passes
+from layerprobe.analysis.routing import passes as routing_passes
 from layerprobe.cli import main
 from layerprobe.hooks import capture
 

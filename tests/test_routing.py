@@ -17,7 +17,7 @@ from transformer_lens.model_bridge import TransformerBridge
 
 import layerprobe as lp
 from layerprobe.analysis.multiple_choice import MultipleChoice
-from layerprobe.analysis.routing_passes import Pass, Passes
+from layerprobe.analysis.routing.passes import Pass, Passes
 from layerprobe.data.samples import CITIES
 from layerprobe.hooks.options import OptionScorer
 from layerprobe.hooks.packing import padded
@@ -135,7 +135,7 @@ def test_batching_order_and_company_change_no_draw(granite, monkeypatch):
     plan, table = [Pass((0, 2), 1.0, 0, 0)], pd.read_csv(CITIES.with_name("city_questions.csv"))[:12]
     (wanted,) = passes_of(granite, lp.read_questions(table)).drawn(plan)
     granite.batch_tokens = 30
-    monkeypatch.setattr("layerprobe.analysis.routing_passes._CHUNK_TOKENS", 100)
+    monkeypatch.setattr("layerprobe.analysis.routing.passes._CHUNK_TOKENS", 100)
     order = [7, 2, 11, 0, 5, 7]
     (found,) = passes_of(granite, lp.read_questions(table.iloc[order])).drawn(plan)
     np.testing.assert_allclose(found[:5], wanted[order[:5]], atol=5e-5)
@@ -144,7 +144,7 @@ def test_batching_order_and_company_change_no_draw(granite, monkeypatch):
 
 @pytest.mark.parametrize("family", ["granitemoe", "deepseek_v3"])
 def test_router_statistics_match_plain_hooks_on_the_prompts(family, monkeypatch):
-    monkeypatch.setattr("layerprobe.analysis.routing_passes._CHUNK_TOKENS", 900)
+    monkeypatch.setattr("layerprobe.analysis.routing.passes._CHUNK_TOKENS", 900)
     model, questions = tiny.model(family), lp.city_questions(60)
     model.module.get_input_embeddings().weight.data *= 30  # so that the noise is strong
     result, router, seen = lp.routing(model, questions, **QUICK), find_routers(model)[2].module, []

@@ -1,12 +1,13 @@
 """Scores of predictions, computed on the sample and on its bootstrap resamples at once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
+from scipy.sparse import csc_array
 from scipy.special import stdtrit
 
 from layerprobe.errors import InputError
@@ -16,7 +17,14 @@ PerExample = Float[np.ndarray, " example"]
 Weights = Float[np.ndarray, "example resample"]  # how often a resample holds an example
 Samples = Float[np.ndarray, " resample"]  # entry 0 is the score of the sample itself
 
-_UNBOUNDED = ("nll", "entropy", "disagreement")
+# What an interval is clipped to, by the first word of the metric's name. The rest are shares.
+_RANGES = {
+    **dict.fromkeys(("nll", "entropy", "disagreement", "surprisal", "mdl", "compression", "rmse"), (0, np.inf)),
+    **dict.fromkeys(("gain", "slope", "mean"), (-np.inf, np.inf)),
+    **dict.fromkeys(("spearman", "selectivity"), (-1, 1)),
+    "brier": (0, 2),
+    "r2": (-np.inf, 1),
+}
 _BLOCK = 2**20  # weights handled at a time, to stay in the cache
 
 
@@ -83,8 +91,12 @@ class Bootstrap:
         low, middle, high = np.percentile(resampled, [2.5, 50, 97.5])
         # Resampling adds ECE's upward bias a second time, enough to lift the interval off the estimate.
         ends = value + self._widening * (np.array([low, high]) - (middle if metric.startswith("ece") else value))
-        top = np.inf if metric.startswith(_UNBOUNDED) else 2 if metric.startswith("brier") else 1
-        return Estimate(value, *ends.clip(-top if "_vs_" in metric else 0, top))
+        least, most = _RANGES.get(metric.partition("_")[0], (0, 1))
+        return Estimate(value, *(ends.clip(least - most, most - least) if "_vs_" in metric else ends.clip(least, most)))
+
+    def rows(self, keys: tuple[Any, ...], samples: Mapping[str, Samples]) -> list[tuple[Any, ...]]:
+        """For a tidy table: the keys, then ``metric, value, low, high``."""
+        return [(*keys, metric, *self.estimate(metric, own)) for metric, own in samples.items()]
 
     def joint_estimates(self, samples: Float[np.ndarray, "setting resample"]) -> list[Estimate]:
         """Intervals that all hold at once 95% of the time, from each resample's largest standardised error."""
@@ -121,6 +133,24 @@ class Bootstrap:
             scores["auroc"] = self._macro_auroc(log_probabilities, truth)
         return scores
 
+    def mean(self, values: Float[np.ndarray, "*batch example"]) -> Float[np.ndarray, "*batch resample"]:
+        return self.samples(lambda weights: values @ weights / weights.sum(0))
+
+    def line(self, x: Float[np.ndarray, "example #resample"], y: Float[np.ndarray, "example #resample"]) -> np.ndarray:
+        """The correlation of ``y`` with ``x``, and the slope of its least-squares line. Either may vary by resample."""
+        weights = np.hstack(self._blocks)
+        with np.errstate(invalid="ignore", divide="ignore"):
+            return np.array(_line(x, y, weights))
+
+    def regression(self, predicted: PerExample, targets: PerExample) -> dict[str, Samples]:
+        error, centred = self.mean(np.square(predicted - targets)), targets - targets.mean()
+        first, second = self.mean(np.stack([centred, centred**2]))
+        ties = [np.unique(own, return_inverse=True)[1] for own in (predicted, targets)]
+        spearman = self.samples(lambda weights: _line(*(_ranks(own, weights) for own in ties), weights)[0])  # type: ignore[call-arg]
+        with np.errstate(divide="ignore", invalid="ignore"):
+            r2 = np.where(second - first**2 > 1e-12 * second, 1 - error / (second - first**2), np.nan)
+        return {"r2": r2, "spearman": spearman, "rmse": np.sqrt(error)}
+
     def ratio(self, sums: PerExample, counts: PerExample) -> Samples:
         """A mean over the tokens or other parts of examples, from each example's sum and count."""
         return self.samples(lambda weights: sums @ weights / (counts @ weights))
@@ -133,17 +163,7 @@ class Bootstrap:
         return Estimate(draws.mean(), *np.percentile(draws, [2.5, 97.5]))
 
     def auroc(self, scores: PerExample, positive: Bool[np.ndarray, " example"]) -> Samples:
-        negatives = np.flatnonzero(~positive)[np.argsort(scores[~positive])]
-        below, through = (np.searchsorted(scores[negatives], scores[positive], side) for side in ("left", "right"))
-
-        def area(weights: Weights) -> Samples:
-            passed = np.zeros((len(negatives) + 1, weights.shape[1]))
-            np.cumsum(weights[negatives], axis=0, out=passed[1:])
-            counted = weights[positive]
-            wins = sum(np.einsum("er,er->r", counted, passed[rank]) for rank in (below, through)) / 2
-            return wins / (counted.sum(0) * passed[-1])
-
-        return self.samples(area)
+        return self.samples(_area(scores, positive))
 
     def ece(self, confidence: PerExample, correct: Bool[np.ndarray, " example"]) -> Samples:
         gaps = self.bins.members(confidence) * (confidence - correct)
@@ -164,8 +184,9 @@ class Bootstrap:
         areas = []
         for column in [1] if truth.shape[1] == 2 else np.flatnonzero(truth.any(0)):
             rest = np.logaddexp.reduce(np.delete(log_probabilities, column, axis=1), axis=1)
-            areas.append(self.auroc(log_probabilities[:, column] - rest, truth[:, column]))
-        return np.ma.masked_invalid(areas).mean(0).filled(np.nan)
+            areas.append(_area(log_probabilities[:, column] - rest, truth[:, column]))
+        samples = self.samples(lambda weights: np.stack([area(weights) for area in areas]))
+        return np.ma.masked_invalid(samples).mean(0).filled(np.nan)
 
 
 def top_label(
@@ -181,6 +202,37 @@ def risk_coverage(
     """At each distinct score, the share of examples that reach it, and the share of those that are wrong."""
     order, ends = _falling(scores)
     return np.stack([scores[order][ends], (ends + 1) / len(scores), np.cumsum(~correct[order])[ends] / (ends + 1)])
+
+
+def _area(scores: PerExample, positive: Bool[np.ndarray, " example"]) -> Callable[[Weights], Samples]:
+    """The AUROC of each resample. Negatives are summed by their place among the positives, all that matters."""
+    levels = np.unique(scores[positive])
+    places = sum(np.searchsorted(levels, scores, side) for side in ("left", "right"))  # odd where it ties with a level
+    places = np.where(positive, places // 2 + 2 * len(levels) + 1, places)
+
+    def area(weights: Weights) -> Samples:
+        negatives, positives = np.split(_summed(places, weights, 3 * len(levels) + 1), [2 * len(levels) + 1])
+        below, tied = negatives[:-1:2], negatives[1::2]
+        beaten = (below + tied).cumsum(0) - tied / 2
+        return np.einsum("lr,lr->r", positives, beaten) / (positives.sum(0) * negatives.sum(0))
+
+    return area
+
+
+def _ranks(places: Int[np.ndarray, " example"], weights: Weights) -> Weights:
+    """Within each resample, and for ties their mean. ``places`` numbers the distinct values in rising order."""
+    counts = _summed(places, weights, places.max() + 1)
+    return (counts.cumsum(0) - counts / 2)[places]
+
+
+def _summed(places: Int[np.ndarray, " example"], weights: Weights, count: int) -> Float[np.ndarray, "place resample"]:
+    return csc_array((np.ones(len(places)), places, np.arange(len(places) + 1)), (count, len(places))) @ weights
+
+
+def _line(x: np.ndarray, y: np.ndarray, weights: Weights) -> tuple[Samples, Samples]:
+    x, y = (own - (own * weights).sum(0) / weights.sum(0) for own in (x, y))
+    xx, xy, yy = (np.einsum("er,er,er->r", weights, *pair) for pair in ((x, x), (x, y), (y, y)))
+    return xy / np.sqrt(xx * yy), xy / xx
 
 
 def _falling(scores: PerExample) -> tuple[Int[np.ndarray, " example"], Int[np.ndarray, " point"]]:

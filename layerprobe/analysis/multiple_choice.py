@@ -15,7 +15,9 @@ from layerprobe.errors import InputError, RowError
 from layerprobe.hooks.model import Model
 from layerprobe.hooks.options import Choice, tokenize_options
 from layerprobe.hooks.tokens import takes_system_message
+from layerprobe.probes.splits import Codes, linked_groups
 
+MIN_QUESTIONS = 10
 SCORES = ("text", "letter", "vocabulary")
 _SEVERE_BIAS = 0.25  # how much more often a letter is picked than it is right
 _LOW_MASS = 0.5
@@ -106,3 +108,12 @@ class MultipleChoice:
                 "way. Give shots, switch the chat template on or off, or score by option text."
             )
         return notes
+
+
+def question_groups(questions: Questions) -> Codes:
+    """Copies of a question are resampled, and held out, together."""
+    wordings = [(stem, *sorted(options)) for stem, options in zip(questions.stems, questions.options, strict=True)]
+    groups = linked_groups(len(questions), wordings)
+    if (distinct := groups.max() + 1) < MIN_QUESTIONS:
+        raise InputError(f"Got {distinct} distinct question(s), and intervals need {MIN_QUESTIONS}. Add more.")
+    return groups

@@ -1,7 +1,7 @@
 """The self-contained HTML report, and its short form for a notebook."""
 
 import base64
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jinja2
@@ -24,18 +24,35 @@ class Picture(NamedTuple):
         return "data:image/png;base64," + base64.b64encode(self.png).decode()
 
 
+class Piece(NamedTuple):
+    before: str  # what lies between it and the piece before
+    text: str
+    colour: str
+    score: float
+    tag: str
+
+
+class Passage(NamedTuple):
+    """A text, coloured piece by piece."""
+
+    pieces: list[Piece]
+    verdict: str
+
+
 def html(
     run: Mapping[str, Any],
     summary: str,
     pictures: Sequence[Picture],
     listings: Mapping[str, pd.DataFrame] | None = None,
+    passages: Sequence[Passage] = (),
+    legend: str = "",
 ) -> str:
     """A whole page, or without ``listings`` only the finding and the pictures."""
     page = _PAGES.get_template("finding.html" if listings is None else "report.html")
-    return page.render(run=run, summary=summary, pictures=pictures, listings=listings)
+    return page.render(run=run, summary=summary, pictures=pictures, listings=listings, passages=passages, legend=legend)
 
 
-def with_intervals(table: pd.DataFrame, keys: Sequence[str], metrics: Sequence[str], digits: int = 3) -> pd.DataFrame:
+def with_intervals(table: pd.DataFrame, keys: Sequence[str], metrics: Collection[str], digits: int = 3) -> pd.DataFrame:
     """A tidy table turned for reading: a column for each metric, with cells such as ``0.912 [0.884, 0.939]``."""
     rows: dict[tuple[Any, ...], dict[str, str]] = {}
     for row in table[table.metric.isin(metrics)].to_dict("records"):
@@ -43,9 +60,16 @@ def with_intervals(table: pd.DataFrame, keys: Sequence[str], metrics: Sequence[s
         interval = (
             "" if pd.isna(row["low"]) else f" [{row['low']:.{digits}f},\N{NO-BREAK SPACE}{row['high']:.{digits}f}]"
         )
-        value = f"{row['value']:,.0f}" if row["metric"] == "n" else f"{row['value']:.{digits}f}"
+        value = f"{row['value']:,.0f}" if row["metric"] in ("n", "layer") else f"{row['value']:.{digits}f}"
         rows.setdefault(key, dict.fromkeys(metrics, ""))[row["metric"]] = value + interval
     return pd.DataFrame([[*key, *cells.values()] for key, cells in rows.items()], columns=[*keys, *metrics])
+
+
+def interval(row: Any, digits: int = 3) -> str:
+    """A row of a tidy table, for a sentence."""
+    return f"{row.value:.{digits}f}" + f" (95% interval {row.low:.{digits}f} to {row.high:.{digits}f})" * pd.notna(
+        row.low
+    )
 
 
 def ranges(numbers: Sequence[int]) -> str:

@@ -1,8 +1,9 @@
 """What every study returns: a tidy table that can draw, save and reopen itself."""
 
 import json
+import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
@@ -11,18 +12,25 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 import safetensors.numpy
+import xxhash
 from matplotlib.figure import Figure
 
 import layerprobe
 from layerprobe import __version__, workers
 from layerprobe.analysis import folder as folders
+from layerprobe.analysis.fitted import Fitted
 from layerprobe.analysis.report import Picture, html
 from layerprobe.analysis.spreadsheet import column_types, read_csv, to_csv
 from layerprobe.analysis.style import rendered
 from layerprobe.errors import InputError, first_line
 
+log = logging.getLogger(__name__)
+
 _LIBRARIES = ("torch", "transformers", "transformer-lens", "scikit-learn", "numpy")
 _ARRAYS = "arrays.safetensors"
+SCORE_COLUMNS = ["metric", "value", "low", "high"]
+
+Frames = dict[str, pd.DataFrame]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -33,9 +41,11 @@ class Result(ABC):
     run: dict[str, Any]
     frames: dict[str, pd.DataFrame] = field(default_factory=dict)
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
+    fitted: Any = field(default=None, kw_only=True)  # a probe or lens, which the folder holds for later use
 
     FRAMES: ClassVar[tuple[str, ...]]
     FIGURES: ClassVar[tuple[str, ...]]
+    FITTED: ClassVar[type[Fitted] | None] = None
 
     @abstractmethod
     def summary(self) -> str:
@@ -75,34 +85,49 @@ class Result(ABC):
     @classmethod
     def check_folder(cls, folder: str | Path) -> None:
         """Raise now what :meth:`save` would raise after the work."""
-        names = [f"{name}.csv" for name in ("metrics", *cls.FRAMES)] + [
-            folders.RECORD,
-            "report.html",
-            _ARRAYS,
+        folder, names = Path(folder).expanduser(), [folders.RECORD, "report.html", _ARRAYS]
+        names += [f"{name}.csv" for name in ("metrics", *cls.FRAMES)] + [
+            *(cls.FITTED.file_names() if cls.FITTED else ())
         ]
         names += [f"{name}.{kind}" for name in cls.FIGURES for kind in ("png", "pdf")]
-        folders.check_folder(Path(folder).expanduser(), names)
+        cls._check_same_study(folder)
+        folders.check_folder(folder, names)
+
+    @classmethod
+    def _check_same_study(cls, folder: Path) -> None:
+        """Scoring into a probe's own folder, for one, would delete the probe."""
+        study = str((folders.read_record(folder) or {}).get("study", "")).replace("regression", "sweep")
+        if study and f"{study.title()}Result" != cls.__name__.replace("Regression", "Sweep"):
+            raise InputError(
+                f"{folder} holds the result of {study!r}, which this would replace. Choose another folder."
+            )
 
     def save(self, folder: str | Path) -> Path:
-        """Write the output folder, replacing an earlier result there and nothing else. Returns the report."""
+        """Write the output folder, replacing an earlier result of this study and nothing else. Returns the report."""
         folder = Path(folder).expanduser()
         if workers.is_main():
+            self._check_same_study(folder)
             folders.write_folder(folder, self._files())
         return folder / "report.html"
 
     def _files(self) -> dict[str, bytes]:
         frames = {"metrics": self.table, **self.frames}
-        files = {f"{name}.csv": to_csv(frame) for name, frame in frames.items()}
+        files = {f"{name}.csv": to_csv(frame) for name, frame in frames.items()} | (
+            self.fitted.files() if self.fitted else {}
+        )
         if self.arrays:
             files[_ARRAYS] = safetensors.numpy.save({k: np.ascontiguousarray(v) for k, v in self.arrays.items()})
         pictures = []
         for name, figure, caption in self.pictures():
             files[f"{name}.png"], files[f"{name}.pdf"] = rendered(figure, "png"), rendered(figure, "pdf")
             pictures.append(Picture(files[f"{name}.png"], caption))
-        files["report.html"] = html(self.run, self.summary(), pictures, self.listings()).encode()
+        files["report.html"] = self._report(pictures).encode()
         columns = {name: column_types(frame) for name, frame in frames.items()}
         record = self.run | {"columns": columns, "files": [*files, folders.RECORD]}
         return files | {folders.RECORD: json.dumps(record, indent=2, default=_plain).encode() + b"\n"}
+
+    def _report(self, pictures: list[Picture]) -> str:
+        return html(self.run, self.summary(), pictures, self.listings())
 
     def __repr__(self) -> str:
         return "\n".join([self.summary(), *self.notes])
@@ -124,6 +149,23 @@ def run_record(study: str, settings: dict[str, Any], data_hash: str, notes: list
     }
 
 
+def stacked(parts: dict[Any, Frames], keys: Sequence[str]) -> Frames:
+    """Each kind of frame from all the parts, with the parts' keys as its first columns."""
+    kinds = dict.fromkeys(kind for frames in parts.values() for kind in frames)
+    joined = (pd.concat({key: own[kind] for key, own in parts.items() if kind in own}, names=keys) for kind in kinds)
+    return {kind: own.reset_index(list(keys)).reset_index(drop=True) for kind, own in zip(kinds, joined, strict=True)}
+
+
+def warned(notes: list[str]) -> list[str]:
+    for note in notes if workers.is_main() else ():
+        log.warning(note)
+    return notes
+
+
+def digest(data: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(repr(data).encode())
+
+
 def load_result(folder: str | Path) -> Any:
     """Reopen an output folder. The main figure needs only metrics.csv and run.json."""
     folder = Path(folder).expanduser()
@@ -143,11 +185,12 @@ def load_result(folder: str | Path) -> Any:
             if _ARRAYS in run["files"] and (folder / _ARRAYS).exists()
             else {}
         )
+        fitted = kind.FITTED.load(folder) if kind.FITTED and (folder / kind.FITTED.file_names()[0]).exists() else None
     except InputError:
         raise
     except Exception as error:
         raise InputError(f"Cannot open {folder} ({first_line(error)}). Run the study again.") from error
-    return kind(frames.pop("metrics"), run, frames, arrays)
+    return kind(frames.pop("metrics"), run, frames, arrays, fitted=fitted)
 
 
 def _plain(value: Any) -> Any:

@@ -18,6 +18,7 @@ COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#0
 MARKERS = "os^Dv<P>X*"
 REFERENCE_STYLE: dict[str, Any] = {"color": "#D55E00", "linestyle": "--"}
 LABELS = {"accuracy": "Accuracy", "ece": "ECE", "auroc": "AUROC", "nll": "Log loss", "brier": "Brier score"}
+LABELS |= {"surprisal": "Surprisal (nats)", "gain": "Gain (nats)", "r2": "R²", "spearman": "Spearman's rho"}
 
 _STYLE: dict[Any, Any] = {
     "font.size": 8,
@@ -69,6 +70,20 @@ def draw(ax: Axes, rows: pd.DataFrame, label: str, *, band: bool = False, x: str
         ax.vlines(depth, rows.low, rows.high, color=line.get_color(), alpha=0.4)
     if x == "layer":
         whole_ticks(ax.xaxis)
+
+
+def heat_map(ax: Axes, cells: pd.DataFrame, label: str, **scale: Any) -> None:
+    """A cell for each entry, evenly spaced, with the frame's index up the side and its columns along the foot."""
+    image = ax.imshow(cells.astype(float), origin="lower", aspect="auto", cmap="cividis", **scale)
+    ax.figure.colorbar(image, ax=ax, label=label, format="{x:g}")  # our style would not render math text
+    for axis, names, most in ((ax.xaxis, cells.columns, 8), (ax.yaxis, cells.index, 12)):
+        is_numbered = pd.api.types.is_numeric_dtype(names)
+        places = range(0, len(names), -(-len(names) // most) if is_numbered else 1)
+        axis.set_ticks(places, [f"{names[place]:,}" if is_numbered else str(names[place])[:20] for place in places])
+        axis.set_label_text(str(names.name or "").replace("_", " ").capitalize())
+    if sum(len(tick.get_text()) for tick in ax.get_xticklabels()) > 24:
+        ax.tick_params("x", rotation=45, labelrotation_mode="xtick")
+    ax.grid(False)
 
 
 def whole_ticks(axis: Axis) -> None:

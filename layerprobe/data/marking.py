@@ -15,7 +15,7 @@ PARTS = ("subject", "property")
 CONTENT = "content words"
 _NAMES = {"subject": ("subject", "subj"), "property": ("property", "prop")}
 _LETTER = r"[^\W\u0e00-\U0010ffff]"  # of the scripts before Thai, which put spaces between words
-_FUNCTION_WORDS = """
+FUNCTION_WORDS = """
     a an the this that these those it its he him his she her they them their we us our you your i me my s there
     what which who whom whose when where why how many much
     am is are was were be been being do does did has have had can could may might must shall should will would
@@ -69,7 +69,7 @@ def mark_questions(
 
 def _has_content(word: re.Match[str]) -> bool:
     """A capital after the first word marks a name, as in US or May."""
-    return (word[0] if word.start() else word[0].lower()) not in _FUNCTION_WORDS
+    return (word[0] if word.start() else word[0].lower()) not in FUNCTION_WORDS
 
 
 def _by_templates(quiz: Quiz, templates: Sequence[str]) -> list[tuple[Span | None, ...]]:

@@ -17,13 +17,14 @@ lazy import openpyxl
 lazy import pyarrow.parquet
 
 from layerprobe.data.delimited import Grid, filled, parse_delimited
+from layerprobe.data.words import conllu_records
 from layerprobe.errors import InputError, RowError, first_line, listing
 
 MAX_BYTES = 2 * 10**9
 MAX_ROWS = 2_000_000
 _SEPARATORS = {".csv": ",", ".tsv": "\t", ".tab": "\t", ".txt": "\t"}
 _JSON = (".json", ".jsonl", ".ndjson")
-_SUFFIXES = (*_SEPARATORS, *_JSON, ".parquet", ".xlsx")
+_SUFFIXES = (*_SEPARATORS, *_JSON, ".parquet", ".xlsx", ".conllu")
 _TITLE_ROWS = 30
 
 
@@ -41,13 +42,21 @@ class Table:
             raise InputError(f"{self.name} has no column {name!r}. Its columns are {listing(self.columns, 20)}.")
         return self.columns[plain_name(name)]
 
-    def sample(self, limit: int | None, seed: int) -> Self:
-        """A seeded sample in source order. A larger one holds every smaller one, so a store is reused."""
+    def sample(self, limit: int | None, seed: int, by: str | None = None) -> Self:
+        """A seeded sample in source order, of rows or of the values of the column ``by``.
+
+        A larger one holds every smaller one, so a store is reused.
+        """
         if limit is None:
             return self
         if limit < 1 or seed < 0:
             raise InputError(f"Got limit={limit} and seed={seed}. Give a limit from 1 and a seed from 0.")
-        rows = np.sort(np.random.default_rng(seed).permutation(len(self.numbers))[:limit])
+        units = pd.factorize(pd.Series(self.column(by)).map(str))[0] if by else np.arange(len(self.numbers))
+        return self.take(
+            np.flatnonzero(np.isin(units, np.random.default_rng(seed).permutation(units.max() + 1)[:limit]))
+        )
+
+    def take(self, rows: Collection[int]) -> Self:
         columns = {name: [cells[row] for row in rows] for name, cells in self.columns.items()}
         return replace(self, columns=columns, numbers=[self.numbers[row] for row in rows])
 
@@ -85,6 +94,8 @@ def read_table(
         if suffix == ".xlsx":
             return _from_grid(path.name, _worksheet(path, sheet, expected), "row", expected, headerless)
         text = path.read_text(encoding).removeprefix("\ufeff")
+        if suffix == ".conllu":
+            return _from_records(path.name, conllu_records(text), "line")
         if suffix in _JSON:
             return _from_json(path.name, text)
         return _from_grid(path.name, parse_delimited(text, _SEPARATORS[suffix]), "line", expected, headerless)
@@ -227,10 +238,16 @@ def _from_object(name: str, source: Any) -> Table:
 def _dataset_records(dataset: Any) -> list[dict[str, Any]]:
     records = list(dataset.with_format(None))
     for column, feature in (dataset.features or {}).items():
-        for record in records if hasattr(feature, "names") else ():  # a ClassLabel, where -1 is unlabelled
-            index = record[column]
-            record[column] = None if index is None or index < 0 else feature.names[index]
+        names = getattr(getattr(feature, "feature", feature), "names", None)  # of a ClassLabel, or of a list of them
+        for record in records if names else ():
+            record[column] = _named(record[column], names)
     return records
+
+
+def _named(index: Any, names: Any) -> Any:
+    if isinstance(index, list):
+        return [_named(own, names) for own in index]
+    return None if index is None or index < 0 else names[index]  # -1 is unlabelled
 
 
 def _mapping_records(name: str, source: Mapping[str, Any]) -> list[Any]:

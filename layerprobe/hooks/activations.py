@@ -24,6 +24,8 @@ class Activations:
     texts: list[Any] | None  # strings or chats, as given
     settings: dict[str, Any]
     index: Any = None  # of the pandas Series that the texts came in
+    spans: list[tuple[int, int]] | None = None  # the characters of each text that were read
+    signature: Callable[[str], np.ndarray] | None = None  # like `read`, for a fixed phrase
 
     @classmethod
     def of_array(cls, array: Any, texts: Iterable[str] | None = None) -> Self:
@@ -67,7 +69,7 @@ class Activations:
         return self.site_layers[self.site]
 
     def layer(self, layer: int) -> Float[Tensor, "example *unit"]:
-        """One layer, in input order: ``[example, d_model]``, or ``[example, head, d_head]`` for ``z``."""
+        """One layer, in input order: ``[example, d_model]``, or with an axis of heads or positions between."""
         if layer not in self.layers:
             raise InputError(f"Layer {layer} was not captured. Choose from {listing(self.layers)}.")
         return torch.from_numpy(self.read(f"{self.site}.{layer}"))

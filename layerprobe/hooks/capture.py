@@ -2,10 +2,11 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Integral
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -20,8 +21,8 @@ from layerprobe.hooks.model import Model, load_model
 from layerprobe.hooks.placing import placed
 from layerprobe.hooks.runner import Read, Runner
 from layerprobe.hooks.sites import checked_sites, find_taps
-from layerprobe.hooks.tokens import Ids, Offsets, Position, Tokens, text_offsets, tokenize
-from layerprobe.texts import Text, listed
+from layerprobe.hooks.tokens import Ids, Offsets, Position, Span, Tokens, text_offsets, tokenize
+from layerprobe.texts import PHRASE, Text, listed
 
 log = logging.getLogger(__name__)
 
@@ -31,11 +32,12 @@ _CHUNK_BYTES = 192 * 2**20
 
 def capture(
     model: Model | str,
-    texts: Iterable[Text],
+    texts: Any,
     *,
     site: str | Iterable[str] = "resid_post",
     layers: int | Iterable[int] | None = None,
-    position: Position = "last",
+    position: Position | Sequence[int] | Sequence[Span] = "last",
+    spans: Sequence[Span] | None = None,
     template: str | None = None,
     chat: bool = False,
     edits: Edit | Iterable[Edit] = (),
@@ -47,12 +49,13 @@ def capture(
 
     Args:
         model: From :func:`load_model`, or anything that it takes.
-        texts: Strings, or lists of chat messages.
+        texts: Strings, lists of chat messages, or the result of :func:`read_examples`, which brings its spans.
         site: One or more of ``resid_pre``, ``resid_mid``, ``resid_post``, ``attn_out``, ``mlp_out``,
             ``z`` and ``ln_final``.
         layers: Block numbers from 0; by default all.
-        position: ``"last"``, ``"first"``, ``"mean"``, a token index, or one ``(start, stop)``
-            character span for each text, whose tokens are averaged.
+        position: ``"last"``, ``"first"``, ``"mean"`` or a token index. Several indices add an axis after the texts'.
+        spans: One ``(start, stop)`` in characters for each text, such as a word. ``position`` is then within its
+            tokens. Spans given as ``position`` are averaged.
         template: A prompt that holds ``{text}``.
         chat: Send each text as a user's turn in the model's chat template.
         edits: Changes to the pass, such as a :class:`Knockout`. See docs/edits.md.
@@ -61,13 +64,18 @@ def capture(
         truncate: Cut longer texts around the probed tokens, instead of refusing them.
     """
     sites = checked_sites(site)
+    if hasattr(texts, "spans"):
+        texts, spans = texts.texts, texts.spans if spans is None else spans
     index, texts = texts.index if isinstance(texts, pd.Series) else None, listed(texts)
+    position, spans = _checked_places(position, spans, len(texts))
     if len(texts) > MAX_TEXTS:
         raise InputError(f"Got {len(texts):,} texts, and the limit is {MAX_TEXTS:,}. Take a sample.")
     model = load_model(model, lazy=True)
     asked = model.checked_layers(layers)
     site_layers = {site: (model.n_layers - 1,) if site == "ln_final" else asked for site in sites}
-    tokens = tokenize(model, texts, position, template=template, chat=chat, max_length=max_length, truncate=truncate)
+    options: dict[str, Any] = {"template": template, "chat": chat, "max_length": max_length, "truncate": truncate}
+    places = position if isinstance(position, list) else [position]
+    tokens, *others = (tokenize(model, texts, own, spans=spans, **options) for own in places)
     if tokens.truncated:
         log.warning("Truncated %d of %d texts.", len(tokens.truncated), len(texts))
 
@@ -77,16 +85,48 @@ def capture(
         ids = tokenize(model, own, template=template, chat=chat, max_length=max_length).ids
         return ids, lambda: text_offsets(model, own, template, chat)
 
-    job = Capture(model, tokens, site_layers, Editing(model, placed(model, edits, texts, encode, tokens.ids)))
+    edited = placed(model, edits, texts, encode, tokens.ids)
+    # One more row shows which model this is, to a probe that is saved. Edited states are no model's own.
+    parts = [tokens, *others, *([] if edited else [tokenize(model, [PHRASE], truncate=True)])]
+    rows = Tokens([ids for own in parts for ids in own.ids], [span for own in parts for span in own.spans], [])
+    repeated = [replace(own, roles=own.roles * len(places), reference=[*own.reference] * len(places)) for own in edited]
+    job = Capture(model, rows, site_layers, Editing(model, repeated))
+    with renumbered([*range(len(texts))] * len(places) + [0]):
+        read = job.reader(store)
+
+    def by_text(name: str) -> np.ndarray:
+        values = read(name)[: len(places) * len(texts)]
+        return np.stack(np.split(values, len(places)), axis=1) if isinstance(position, list) else values
+
     settings = model.settings() | {
-        "position": str(position) if isinstance(position, str | Integral) else "span",
+        "position": position if isinstance(position, list) else str(position),
+        "spans": spans is not None,
         "template": template,
         "chat": chat or not all(isinstance(text, str) for text in texts),
         "max_length": max_length,
         "truncated": len(tokens.truncated),
     }
-    settings |= {"edits": [own.settings for own in job.editing.placed]} if job.editing.placed else {}
-    return Activations(job.reader(store), site_layers, job.keys, texts, settings, index)
+    settings |= {"edits": [own.settings for own in edited]} if edited else {}
+    keys = [b"".join(job.keys[row : len(places) * len(texts) : len(texts)]) for row in range(len(texts))]
+    signature = None if edited else lambda name: read(name)[-1].flatten()
+    return Activations(by_text, site_layers, keys, texts, settings, index, spans, signature)
+
+
+def _checked_places(position: Any, spans: Any, count: int) -> tuple[Any, list[Span] | None]:
+    def whole_numbers(given: Any) -> list[Any]:
+        array = np.asarray(given, dtype=object)
+        return array.astype(int).tolist() if array.ndim and all(isinstance(n, Integral) for n in array.flat) else []
+
+    several = whole_numbers(position)
+    if np.ndim(several) == 2 and spans is None:
+        position, spans = "mean", several
+    elif np.ndim(several) == 1 and several:
+        position = several
+    elif not (isinstance(position, Integral) or (isinstance(position, str) and position in ("first", "last", "mean"))):
+        raise InputError(f"Unknown position {str(position)[:60]!r}. Give 'last', 'first', 'mean', or token indices.")
+    if spans is not None and np.shape(spans := whole_numbers(spans)) != (count, 2):
+        raise InputError(f"Cannot read the spans. Give one (start, stop) character span for each of the {count} texts.")
+    return position, spans and list(map(tuple, spans))
 
 
 @dataclass(frozen=True)
@@ -126,10 +166,15 @@ class Capture:
 
     def run(self, rows: list[int], progress: Callable[[float], None]) -> Arrays:
         taps = [tap for site, layers in self.site_layers.items() for tap in find_taps(self.model, site, layers)]
-        reads = [Read(sequence, *self.tokens.spans[row]) for sequence, row in enumerate(rows)]
-        with renumbered(rows):
-            ids, hooks, arrays = [self.tokens.ids[row] for row in rows], self.editing.hooks(rows), {}
+        # Rows that differ only in what they read, as the words of a sentence do, share a pass.
+        owners = {row: row if self.editing.placed else self.tokens.ids[row].tobytes() for row in rows}
+        running = {owner: row for row, owner in owners.items()}
+        sequences = {owner: sequence for sequence, owner in enumerate(running)}
+        reads = [Read(sequences[owners[row]], *self.tokens.spans[row]) for row in rows]
+        with renumbered(run := list(running.values())):
+            ids, hooks, arrays = [self.tokens.ids[row] for row in run], self.editing.hooks(run), {}
             found = Runner(self.model, ids, reads, hooks.marks(ids)).run(taps, [hooks], on_progress=progress)
+        with renumbered(rows):
             for name, values in zip(self.names, found, strict=True):
                 site, layer = name.split(".")
                 if not (finite := values.abs().amax(1).isfinite().cpu().numpy()).all():

@@ -64,7 +64,8 @@ class Editing:
             patch = isinstance(own.edit, Patch)
             donated += patch * len(own.layers) * max(roles.sum() for roles in own.roles)
             for row in rows:
-                marked[row] = marked[row] + (own.roles[row][:-1].astype(np.int64) * (1 + patch * row) << 32)
+                roles = own.roles[row].take(np.arange(len(ids[row])), mode="clip").astype(np.int64)
+                marked[row] = marked[row] + (roles * (1 + patch * row) << 32)
         return chunks(
             marked, rows, budget, min(most, _DONOR_BYTES / (4 * self.model.config.hidden_size * donated)), extra
         )

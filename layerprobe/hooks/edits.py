@@ -9,9 +9,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from layerprobe.hooks.tokens import Span
 from layerprobe.texts import Text
 
-Span = tuple[int, int]
 # In characters: one span for all texts, or for each text a span or a list of them. "last" is the last token.
 Spans = Span | Sequence[Span | Sequence[Span]] | str
 Numbers = int | Iterable[int] | None
@@ -101,6 +101,28 @@ class ProjectOut(Directed):
     def changed(self, states: States, reference: Any) -> States:
         unit = torch.nn.functional.normalize(self.vector, dim=0).to(states)
         return states - (states @ unit)[:, None] * unit
+
+
+@dataclass(frozen=True, eq=False)
+class Erase(Directed):
+    """Subtracts each row of ``direction``, by as much as that row of ``reader`` finds in the state less ``centre``.
+
+    :func:`erasure` fits one.
+    """
+
+    reader: Any
+    centre: Any
+
+    @cached_property
+    def vector(self) -> Float[Tensor, "row width"]:
+        return torch.vstack(
+            [torch.tensor(own, dtype=torch.float32) for own in (self.centre, self.direction, self.reader)]
+        )
+
+    def changed(self, states: States, reference: Any) -> States:
+        rows = self.vector.to(states)
+        directions, readers = rows[1:].chunk(2)
+        return states - (states - rows[0]) @ readers.T @ directions
 
 
 Edit = Knockout | StateEdit

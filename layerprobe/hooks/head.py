@@ -51,7 +51,8 @@ def log_probabilities(model: Model, states: Float[Tensor, "read d_model"]) -> Fl
 
     with fastest(model), replaced([model.module.get_decoder()], decoder):
         ids = torch.zeros(1, len(states), dtype=torch.long, device=model.device)
-        logits = model.module(input_ids=ids, use_cache=False).logits[0]
+        # The class's forward, since a Trainer in mixed precision wraps the instance's in autocast.
+        logits = type(model.module).forward(model.module, input_ids=ids, use_cache=False).logits[0]
     if unused:
         raise InputError(f"{model.name} does not call its own decoder, so its head cannot be run apart. Use another.")
     return logits.float().log_softmax(-1)

@@ -1,5 +1,6 @@
 """A Hugging Face model with its tokenizer, however it was given."""
 
+import copy
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +12,7 @@ from torch import nn
 
 from layerprobe.errors import InputError
 from layerprobe.hooks.checkpoint import Checkpoint
-from layerprobe.workers import checked_device
+from layerprobe.workers import checked_device, seeded
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -168,6 +169,18 @@ def load_model(
     if not lazy:
         _ = model.blocks
     return model
+
+
+def untrained(model: Model | str, seed: int = 0) -> Model:
+    """The same architecture and tokenizer, with fresh random weights. No trained ones are read."""
+    model = load_model(model, lazy=True)
+    config, dtype, device = copy.deepcopy(model.config), model.dtype, model.chosen_device
+
+    def build() -> nn.Module:
+        with seeded(seed):  # on the CPU, so that the weights are the same on every device
+            return transformers.AutoModel.from_config(config, dtype=dtype).to(device).eval()
+
+    return Model(f"{model.name} (random weights)", config, model.tokenizer, build, dtype=dtype, device=device)
 
 
 def _from_module(source: nn.Module, tokenizer: Any, blocks: str | None) -> Model:

@@ -1,6 +1,6 @@
 """The log-probability of each option that may follow a prompt."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -9,16 +9,17 @@ import numpy as np
 import torch
 import xxhash
 from jaxtyping import Float
+from torch import Tensor
 
-from layerprobe.errors import RowError, renumbered
+from layerprobe.errors import InputError, RowError, renumbered
 from layerprobe.hooks.editing import Editing, Hooks, Turn
 from layerprobe.hooks.head import check_predicts_tokens, next_token_log_probabilities
 from layerprobe.hooks.keeping import CHUNK_BATCHES, Arrays, in_chunks, kept
 from layerprobe.hooks.model import Model
 from layerprobe.hooks.packing import shared_length
 from layerprobe.hooks.runner import Hooked, Read, Runner
-from layerprobe.hooks.sites import find_taps
-from layerprobe.hooks.tokens import Ids, open_ended, rendered_prompts
+from layerprobe.hooks.sites import Tap, find_taps
+from layerprobe.hooks.tokens import Ids, open_ended, rendered_prompts, start_token, started
 from layerprobe.texts import Text
 
 _KEPT_BATCHES = 3  # a sweep holds their keys and values in every layer
@@ -34,6 +35,11 @@ class Choice:
     @property
     def size(self) -> int:
         return len(self.prompt) + sum(len(option) - 1 for option in self.options)
+
+    @property
+    def joined(self) -> Ids:
+        """For cutting choices into chunks: it begins as the passes do, and is about as long."""
+        return np.concatenate([self.prompt, *self.options])
 
     def content(self) -> bytes:
         parts = [self.prompt, *self.options]
@@ -56,9 +62,20 @@ def tokenize_options(model: Model, prompts: Sequence[Text], options: Sequence[Se
         prompt, *continued = islice(sequences, 1 + len(own))
         start = min(shared_length(prompt, ids[:-1]) for ids in continued)
         choices.append(Choice(prompt[:start], [ids[start:] for ids in continued]))
+    return _within_limit(model, choices)
+
+
+def tokenize_sentences(model: Model, sentences: Sequence[str]) -> list[Choice]:
+    """Each sentence as the one option after the model's start token."""
+    if start_token(model) is None:
+        raise InputError(f"{model.name} has no start token, so nothing predicts a sentence's first. Give contexts.")
+    return _within_limit(model, [Choice(ids[:1], [ids[1:]]) for ids in started(model, sentences)])
+
+
+def _within_limit(model: Model, choices: list[Choice]) -> list[Choice]:
     limit = model.max_length or np.inf
     if rows := [row for row, c in enumerate(choices) if len(c.prompt) + max(map(len, c.options)) > limit]:
-        raise RowError(f"Question longer than the limit of {limit} tokens", rows, "Shorten them, or use fewer shots.")
+        raise RowError(f"Text longer than the limit of {limit} tokens", rows, "Shorten them, or use fewer shots.")
     return choices
 
 
@@ -73,7 +90,7 @@ def edited_scores(
     editing: Editing, choices: Sequence[Choice], store: str | Path | None, turns: Sequence[Turn] = ()
 ) -> Float[np.ndarray, "question *turn width+1"]:
     """With ``turns``, in rising order of layer, there is a pass for each."""
-    model, width, prompts = editing.model, max(len(own.options) for own in choices), [own.prompt for own in choices]
+    model, width, ids = editing.model, max(len(own.options) for own in choices), [own.joined for own in choices]
 
     def run(rows: list[int], progress: Callable[[float], None]) -> Arrays:
         with renumbered(rows):
@@ -83,7 +100,7 @@ def edited_scores(
         return {"option_scores": found}
 
     def cut(rows: list[int]) -> Iterator[list[int]]:
-        return editing.chunks(prompts, rows, (_KEPT_BATCHES if turns else CHUNK_BATCHES) * model.batch_tokens)
+        return editing.chunks(ids, rows, (_KEPT_BATCHES if turns else CHUNK_BATCHES) * model.batch_tokens)
 
     pairs, swept = zip(choices, editing.keys(len(choices)), strict=True), repr(turns).encode() if turns else b""
     keys = [xxhash.xxh3_128_digest(own.content() + edited + swept, width) for own, edited in pairs]
@@ -100,15 +117,18 @@ class OptionScorer:
         self.ids: list[Ids] = []
         self.owners: list[int] = []  # each sequence's question
         reads: list[Read] = []
+        read_after: dict[Hashable, int] = {}
         terms = []
         for question, choice in enumerate(choices):
-            read_after: dict[bytes, int] = {}
+            prompt = choice.prompt.tobytes() if hooks and not hooks.bound else question
             for option, tokens in enumerate(choice.options):
                 known = len(reads)
-                for index, token in enumerate(tokens):
-                    if (read := read_after.setdefault(tokens[:index].tobytes(), len(reads))) == len(reads):
-                        reads.append(Read(len(self.ids), len(choice.prompt) + index - 1, len(choice.prompt) + index))
+                before: Hashable = prompt
+                for stop, token in enumerate(tokens.tolist(), len(choice.prompt)):
+                    if (read := read_after.setdefault(before, len(reads))) == len(reads):
+                        reads.append(Read(len(self.ids), stop - 1, stop))
                     terms.append((read, token, question, option))
+                    before = read, token
                 if len(reads) > known:  # an option's last token is only predicted, so it need not run
                     self.ids.append(np.concatenate([choice.prompt, tokens[:-1]]))
                     self.owners.append(question)
@@ -126,9 +146,15 @@ class OptionScorer:
         self, width: int, edits: Sequence[Hooked] = (), resume_at: int = 0
     ) -> Float[np.ndarray, "question width+1"]:
         """Each option's summed log-probability, -inf where there is none, and last that of the likeliest next token."""
+        return self.scores(self.states(find_taps(self.model, "ln_final", []), edits, resume_at)[0], width)
+
+    def states(self, taps: Sequence[Tap], edits: Sequence[Hooked] = (), resume_at: int = 0) -> list[Tensor]:
+        """At each token that an option's token follows."""
         with renumbered(self.owners):
-            taps = find_taps(self.model, "ln_final", [])
-            (states,) = self._runner.run(taps, edits, resume_at=resume_at)
+            return self._runner.run(taps, edits, resume_at=resume_at)
+
+    def scores(self, states: Float[Tensor, "read d_model"], width: int) -> Float[np.ndarray, "question width+1"]:
+        """As :meth:`run` gives them, from states after the final norm."""
         reads, tokens, questions, options = self._terms
         picked, likeliest, first = np.empty(len(reads)), np.empty(len(states)), 0
         for block in next_token_log_probabilities(self.model, states):

@@ -12,10 +12,10 @@ import xxhash
 from jaxtyping import Bool, Int
 
 from layerprobe.errors import InputError, RowError
-from layerprobe.hooks.edits import Ablate, Directed, Edit, Knockout, Patch, ProjectOut, Span, Spans, StateEdit
+from layerprobe.hooks.edits import Ablate, Directed, Edit, Knockout, Patch, ProjectOut, Spans, StateEdit
 from layerprobe.hooks.model import Model
 from layerprobe.hooks.sites import checked_sites
-from layerprobe.hooks.tokens import Ids, Offsets
+from layerprobe.hooks.tokens import Ids, Offsets, covered
 from layerprobe.texts import Text, as_chats, content
 
 TARGET, SOURCE = 1, 2
@@ -72,7 +72,7 @@ def placed(
     """``ids`` are those that will run: ``encode``'s, or their beginnings."""
     edits = list(edits) if isinstance(edits, Iterable) else [edits]
     if not all(isinstance(edit, Edit) and type(edit) is not StateEdit for edit in edits):
-        raise InputError("Give edits as a list of Knockout, Patch, Ablate, AddDirection or ProjectOut values.")
+        raise InputError("Give edits as a list of Knockout, Patch, Ablate, AddDirection, ProjectOut or Erase values.")
     offsets = cache(lambda: encode(texts)[1]())
 
     def place(edit: Edit) -> Placed:
@@ -100,11 +100,6 @@ def placed(
         )
 
     return list(map(place, edits))
-
-
-def covered(offsets: Offsets, spans: Sequence[Span]) -> Bool[np.ndarray, "span token"]:
-    starts, stops = np.reshape(spans, (-1, 2)).T[..., None]
-    return np.maximum(offsets[:, 0], starts) < np.minimum(offsets[:, 1], stops)
 
 
 def _flags(
@@ -171,7 +166,7 @@ def _check_direction(edit: Directed, model: Model) -> None:
     width = config.num_attention_heads * d_head if edit.site == "z" and d_head else config.hidden_size
     with suppress(TypeError, ValueError, RuntimeError):
         scaled = edit.vector * float(getattr(edit, "scale", 1))
-        if len(scaled) == width and scaled.isfinite().all() and (scaled.any() or not isinstance(edit, ProjectOut)):
+        if scaled.shape[-1] == width and scaled.isfinite().all() and (scaled.any() or not isinstance(edit, ProjectOut)):
             return
     raise InputError(
         f"Cannot use this direction. Give {width} finite numbers, as {edit.site} has, such as a probe's coef_, and one "

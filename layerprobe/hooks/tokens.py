@@ -3,17 +3,17 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from numbers import Integral
 from typing import Any
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
 from layerprobe.errors import InputError, RowError, first_line
 from layerprobe.hooks.model import Model
 from layerprobe.texts import Messages, Text, check_texts, content
 
-Position = str | int | Sequence[tuple[int, int]]
+Position = str | int
+Span = tuple[int, int]
 Ids = Int[np.ndarray, " token"]
 Offsets = Int[np.ndarray, "token 2"]  # characters of the text; none for a template's tokens
 
@@ -39,35 +39,39 @@ def tokenize(
     texts: Sequence[Text],
     position: Position = "last",
     *,
+    spans: Sequence[Span] | None = None,
     template: str | None = None,
     chat: bool = False,
     max_length: int | None = None,
     truncate: bool = False,
 ) -> Tokens:
+    """``position`` is within the tokens of each text's span, if there are spans."""
     check_texts(texts)
-    places = _places(position, len(texts))
-    before, after = _split_template(template)
+    place = _INDICES.get(position, position)  # type: ignore[arg-type]
+    before, after = split_template(template)
     chat = chat or any(not isinstance(text, str) for text in texts)
     limit = min((length for length in (max_length, model.max_length) if length is not None), default=None)
     prompts = [_prompt(model.tokenizer, text, before + content(text) + after, chat) for text in texts]
-    by_character = isinstance(places[0], tuple) or (truncate and bool(chat or before or after))
+    by_character = spans is not None or (truncate and bool(chat or before or after))
 
     tokens, unplaced, too_long = Tokens([], [], []), [], []
     for row, (ids, offsets, fixed) in enumerate(encoded(model, prompts, chat, by_character)):
-        place = places[row]
+        among = range(len(ids))
         if by_character:
             first, last = _within_prompt(model.tokenizer, texts[row], prompts[row], before, after, chat)
-            fixed = [max(a, first) >= min(b, last) for a, b in offsets]
-            if isinstance(place, tuple):
-                inside = 0 <= place[0] < place[1] <= last - first
-                place = (first + place[0], first + place[1]) if inside else (0, 0)
-        start, stop = _span(place, len(ids), offsets)
-        if not 0 <= start < stop <= len(ids):
+        if spans is not None:
+            start, stop = (first + edge for edge in spans[row])
+            inside = np.flatnonzero(covered(offsets, [(start, stop)]))
+            among = range(inside[0], inside[-1] + 1) if len(inside) and first <= start < stop <= last else range(0)
+        probed = among if place == "mean" else among[place:][:1] if -len(among) <= place else range(0)
+        start, stop, whole = probed.start, probed.stop, place == "mean" and spans is None
+        if not probed:
             unplaced.append(row)
         elif limit is not None and len(ids) > limit:
-            kept = _kept(fixed, (0, 0) if place == "mean" else (start, stop), limit)
+            fixed = ~covered(offsets, [(first, last)])[0] if by_character else fixed
+            kept = _kept(fixed, (0, 0) if whole else (start, stop), limit)
             survivors = np.flatnonzero((start <= kept) & (kept < stop))
-            if truncate and len(kept) == limit and (place == "mean" or len(survivors) == stop - start):
+            if truncate and len(kept) == limit and (whole or len(survivors) == stop - start):
                 ids, start, stop = ids[kept], int(survivors[0]), int(survivors[-1]) + 1
                 tokens.truncated.append(row)
             else:
@@ -86,13 +90,13 @@ def tokenize(
 def text_offsets(
     model: Model, texts: Sequence[Text], template: str | None = None, chat: bool = False, **variables: Any
 ) -> list[Offsets]:
-    before, after = _split_template(template)
+    before, after = split_template(template)
     chat = chat or any(not isinstance(text, str) for text in texts)
     prompts = [_prompt(model.tokenizer, text, before + content(text) + after, chat, **variables) for text in texts]
     found = []
     for text, prompt, (_, offsets, _) in zip(texts, prompts, encoded(model, prompts, chat, True), strict=True):
         first, last = _within_prompt(model.tokenizer, text, prompt, before, after, chat, **variables)
-        found.append(np.array(offsets, dtype=np.int32).clip(first, last) - first)
+        found.append(offsets.clip(first, last) - first)
     return found
 
 
@@ -130,6 +134,19 @@ def open_ended(model: Model, texts: list[str], chat: bool) -> Iterator[Ids]:
     return (ids[: len(np.trim_zeros(np.logical_not(added), "b"))] for ids, _, added in encoded(model, texts, chat))
 
 
+def start_token(model: Model) -> int | None:
+    """A model without one has seen its end token between documents."""
+    known = model.tokenizer.bos_token_id, getattr(model.config, "bos_token_id", None), model.tokenizer.eos_token_id
+    return next((token for token in known if token is not None), None)
+
+
+def started(model: Model, texts: Sequence[str]) -> Iterator[Ids]:
+    """Each text's ids after one start token, whether or not the tokenizer adds it."""
+    check_texts(texts)
+    start = np.array([] if (token := start_token(model)) is None else [token], dtype=np.int32)
+    return (np.concatenate([start, ids]) for ids, _, _ in encoded(model, list(texts), chat=True))
+
+
 def takes_system_message(tokenizer: Any) -> bool:
     """Some templates refuse one, and some drop it."""
     try:
@@ -140,20 +157,12 @@ def takes_system_message(tokenizer: Any) -> bool:
         return False
 
 
-def _places(position: Position, count: int) -> list[Any]:
-    """For each text "mean", a token index, or a character span."""
-    if isinstance(position, Integral) or (isinstance(position, str) and position in (*_INDICES, "mean")):
-        return [_INDICES.get(position, position)] * count  # type: ignore[arg-type]
-    spans = np.asarray(position, dtype=object)
-    if spans.shape != (count, 2) or not all(isinstance(edge, Integral) for edge in spans.flat):
-        raise InputError(
-            f"Unknown position {str(position)[:60]!r}. Give 'last', 'first', 'mean', a token index, "
-            f"or one (start, stop) character span for each of the {count} texts."
-        )
-    return [tuple(span) for span in spans]
+def covered(offsets: Offsets, spans: Sequence[Span]) -> Bool[np.ndarray, "span token"]:
+    starts, stops = np.reshape(spans, (-1, 2)).T[..., None]
+    return np.maximum(offsets[:, 0], starts) < np.minimum(offsets[:, 1], stops)
 
 
-def _split_template(template: str | None) -> list[str]:
+def split_template(template: str | None) -> list[str]:
     parts = ("{text}" if template is None else template).split("{text}")
     if len(parts) != 2:
         raise InputError(f"The template {template!r} must hold {{text}} once, as in 'True or false? {{text}}'.")
@@ -173,22 +182,25 @@ def encoded(model: Model, prompts: list[str], chat: bool, by_character: bool = F
     if by_character and not tokenizer.is_fast:
         raise InputError("Character spans, and truncation within a template, need a fast tokenizer. Load one.")
     for first in range(0, len(prompts), _BLOCK):
+        distinct = list(dict.fromkeys(prompts[first : first + _BLOCK]))  # a text recurs for each of its words
         block = tokenizer(
-            prompts[first : first + _BLOCK],
+            distinct,
             add_special_tokens=not chat,  # a chat template has added its own
             return_offsets_mapping=by_character,
             return_special_tokens_mask=True,
             return_attention_mask=False,
             verbose=False,
         )
+        found = {}
         for row, ids in enumerate(block["input_ids"]):
-            offsets = block["offset_mapping"][row] if by_character else None
+            offsets = np.array(block["offset_mapping"][row], dtype=np.int32).reshape(-1, 2) if by_character else None
             if max(ids, default=0) >= embeddings:
                 raise InputError(
                     f"The tokenizer gives the id {max(ids)}, and {model.name} has {embeddings} embeddings. "
                     "Use the model's own tokenizer, or resize its embeddings."
                 )
-            yield np.array(ids, dtype=np.int32), offsets, block["special_tokens_mask"][row]
+            found[distinct[row]] = np.array(ids, dtype=np.int32), offsets, block["special_tokens_mask"][row]
+        yield from map(found.__getitem__, prompts[first : first + _BLOCK])
 
 
 def _within_prompt(
@@ -202,16 +214,6 @@ def _within_prompt(
         return 0, 0
     first = found - (len(message) - len(message.lstrip())) + len(before)
     return first, first + len(content(text))
-
-
-def _span(place: Any, length: int, offsets: Sequence[tuple[int, int]]) -> tuple[int, int]:
-    if isinstance(place, tuple):
-        inside = [token for token, (a, b) in enumerate(offsets) if max(a, place[0]) < min(b, place[1])]
-        return (inside[0], inside[-1] + 1) if inside else (0, 0)
-    if place == "mean":
-        return 0, length
-    index = int(place if place >= 0 else place + length)
-    return index, index + 1
 
 
 def _kept(fixed: Sequence[int], span: tuple[int, int], limit: int) -> Ids:

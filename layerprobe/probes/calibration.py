@@ -7,8 +7,10 @@ from scipy.optimize import minimize_scalar
 LogProbabilities = Float[np.ndarray, "example class"]
 
 
-def log_loss(log_probabilities: LogProbabilities, labels: Int[np.ndarray, " example"]) -> float:
-    return float(-log_probabilities[np.arange(len(labels)), labels].mean())
+def log_loss(
+    log_probabilities: LogProbabilities, labels: Int[np.ndarray, " example"], weights: np.ndarray | None = None
+) -> float:
+    return float(-np.average(log_probabilities[np.arange(len(labels)), labels], weights=weights))
 
 
 def scaled(logits: Float[np.ndarray, "example class"], temperature: float | np.ndarray) -> LogProbabilities:

@@ -1,7 +1,8 @@
 """Fitting any kind of probe on one split: out-of-fold predictions to choose by, test predictions to report."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,6 @@ import torch
 import torch.nn.functional as F
 from jaxtyping import Float
 from sklearn.base import clone
-from sklearn.feature_extraction.text import TfidfVectorizer
-from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 
 from layerprobe.errors import InputError
@@ -19,14 +18,16 @@ from layerprobe.probes.estimators import (
     LinearProbe,
     LogisticProbe,
     MassMeanProbe,
+    RidgeProbe,
     margins_to_log_probabilities,
+    row_weights,
 )
 from layerprobe.probes.penalties import fit_logistic
 from layerprobe.probes.solver import log_probabilities
 from layerprobe.probes.splits import Codes
 
-_NAMED = {"logistic": LogisticProbe, "mass_mean": MassMeanProbe}
-_WORD_CS = (0.01, 1.0, 10.0, 100.0)
+_NAMED = {"logistic": LogisticProbe, "mass_mean": MassMeanProbe, "ridge": RidgeProbe}
+_FREE = ("Cs", "alphas", "class_weight")
 _FLOOR = 1e-12  # for estimators that give a probability of exactly 0
 
 
@@ -34,26 +35,42 @@ _FLOOR = 1e-12  # for estimators that give a probability of exactly 0
 class Fit:
     """``loss`` and ``temperature`` come from out-of-fold predictions on the training rows alone."""
 
-    test: LogProbabilities
+    test: np.ndarray  # log-probabilities, or a regression's values
     loss: float
-    temperature: float
+    temperature: float = np.nan
     estimator: Any = None
     C: float = np.nan
     converged: bool = True
 
 
-def checked_probe(probe: Any, seed: int) -> Any:
+def checked_probe(probe: Any, seed: int, class_weight: Any = None) -> Any:
     estimator = _NAMED[probe]() if isinstance(probe, str) and probe in _NAMED else probe
     methods = (hasattr(estimator, method) for method in ("predict_proba", "decision_function"))
-    if isinstance(estimator, type) or not (hasattr(estimator, "get_params") and any(methods)):
+    is_classifier = not isinstance(estimator, type) and hasattr(estimator, "get_params") and any(methods)
+    if not (is_classifier or isinstance(estimator, RidgeProbe)):
         raise InputError(
-            f"Unknown probe {probe!r}. Give 'logistic', 'mass_mean', or an instance of a scikit-learn "
+            f"Unknown probe {probe!r}. Give 'logistic', 'mass_mean', 'ridge', or an instance of a scikit-learn "
             "classifier with predict_proba or decision_function."
         )
-    if isinstance(estimator, LogisticProbe) and estimator.get_params() != LogisticProbe(estimator.Cs).get_params():
-        raise InputError("A sweep has its own folds, temperatures, device and seed. Give LogisticProbe only Cs.")
+    if isinstance(estimator, LogisticProbe | RidgeProbe):
+        defaults = type(estimator)().get_params()
+        if any(own != defaults[key] for key, own in estimator.get_params().items() if key not in _FREE):
+            raise InputError("A sweep has its own folds, temperatures, device and seed. Give only Cs, or alphas.")
+    if class_weight is not None and not isinstance(estimator, LogisticProbe):
+        raise InputError("class_weight is for the logistic probe. A classifier of your own takes it itself.")
     unseeded = [key for key, value in estimator.get_params().items() if key.endswith("random_state") and value is None]
-    return clone(estimator).set_params(**dict.fromkeys(unseeded, seed))
+    estimator = clone(estimator).set_params(**dict.fromkeys(unseeded, seed))
+    if isinstance(estimator, LogisticProbe):
+        estimator.class_weight = _checked_weights(estimator.class_weight if class_weight is None else class_weight)
+    return estimator
+
+
+def _checked_weights(given: Any) -> Any:
+    if isinstance(given, Mapping) and all(isinstance(own, Real) and 0 < float(own) < np.inf for own in given.values()):
+        return dict(given)
+    if given is not None and not (isinstance(given, str) and given == "balanced"):
+        raise InputError(f"Got class_weight={given!r}. Give 'balanced', or a dict of weights above 0.")
+    return given
 
 
 def cross_fit(
@@ -70,49 +87,36 @@ def cross_fit(
     A user's own estimator is fitted on ``classes[labels]``, so that it predicts in the user's terms.
     """
     if isinstance(probe, LogisticProbe):
-        return _logistic(probe.Cs, train, test, labels, folds)
+        return _logistic(probe, train, test, labels, folds)
     fits = train.cpu().expand(-1, int(folds.max()) + 2, -1, -1).numpy()
     named = labels if classes is None or isinstance(probe, LinearProbe) else np.array(classes)[labels]
-    members = [_any(probe, list(x), z, named, folds) for x, z in zip(fits, test.cpu().numpy(), strict=True)]
+    members = [fit_any(probe, list(x), z, named, folds) for x, z in zip(fits, test.cpu().numpy(), strict=True)]
     inner, outer, estimators = zip(*members, strict=True)
-    return _averaged(np.stack(inner), np.stack(outer), labels, estimator=estimators[0])
+    return averaged(np.stack(inner), np.stack(outer), labels, estimator=estimators[0])
 
 
-def fit_words(train: Sequence[str], test: Sequence[str], labels: Codes, folds: Codes) -> Fit:
-    """What the words give away without any model: logistic regression on TF-IDF."""
-    words = TfidfVectorizer(token_pattern=r"\w+|[^\w\s]")
-    fits = [words.fit_transform(train)] * (int(folds.max()) + 2)
-    held_out = words.transform([*test, ""])[:-1]  # it refuses an empty list
-    tried = {C: _any(LogisticRegression(alpha=1 / C, max_iter=1000), fits, held_out, labels, folds) for C in _WORD_CS}
-    C = min(tried, key=lambda C: log_loss(tried[C][0], labels))
-    return _averaged(tried[C][0][None], tried[C][1][None], labels, C=C)
-
-
-def fit_majority(labels: Codes, n_test: int) -> Fit:
-    prior = np.log(np.bincount(labels) / len(labels))
-    return Fit(np.tile(prior, (n_test, 1)), float(-prior[labels].mean()), temperature=1.0)
-
-
-def _logistic(Cs: Sequence[float], train: Tensor, test: Tensor, labels: Codes, folds: Codes) -> Fit:
+def _logistic(probe: LogisticProbe, train: Tensor, test: Tensor, labels: Codes, folds: Codes) -> Fit:
     codes = torch.tensor(labels, device=train.device), torch.tensor(folds, device=train.device)
-    first = fit_logistic(train[:1], *codes, Cs)
+    counted = torch.tensor(row_weights(probe, labels))
+    first = fit_logistic(train[:1], *codes, probe.Cs, counted)
     # Draws are alike, so the first one's penalty serves for all.
-    parts = [first, fit_logistic(train[1:], *codes, [first.C])] if len(train) > 1 else [first]
+    parts = [first, fit_logistic(train[1:], *codes, [first.C], counted)] if len(train) > 1 else [first]
     weights = torch.cat([part.weights for part in parts])
     margins = (weights @ F.pad(test, (0, 1), value=1.0).mT).cpu().double()
     inner = torch.cat([part.out_of_fold for part in parts]).cpu().double()
     own = weights[0].cpu().numpy()
-    return _averaged(
+    return averaged(
         inner.numpy(),
         log_probabilities(margins).numpy(),
         labels,
+        counted.numpy(),
         estimator=LinearProbe().with_weights(own[:, :-1], own[:, -1], np.unique(labels)),
         C=first.C,
         converged=all(part.converged for part in parts),
     )
 
 
-def _any(
+def fit_any(
     probe: Any, fits: list[Any], test: Any, labels: np.ndarray, folds: Codes
 ) -> tuple[np.ndarray, np.ndarray, Any]:
     classes = len(np.unique(labels))
@@ -132,11 +136,12 @@ def _any(
     return inner, predicted(estimator, test), estimator
 
 
-def _averaged(
+def averaged(
     inner: Float[np.ndarray, "draw train class"],
     test: Float[np.ndarray, "draw test class"],
     labels: Codes,
+    weights: np.ndarray | None = None,
     **rest: Any,
 ) -> Fit:
     inner, test = (np.logaddexp.reduce(draws) - np.log(len(draws)) for draws in (inner, test))
-    return Fit(test, log_loss(inner, labels), fit_temperature(inner, labels), **rest)
+    return Fit(test, log_loss(inner, labels, weights), fit_temperature(inner, labels), **rest)

@@ -1,7 +1,7 @@
-"""Linear probes as scikit-learn classifiers."""
+"""Linear probes as scikit-learn estimators."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -9,8 +9,9 @@ import torch
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 from scipy.special import log_softmax
-from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils.class_weight import compute_sample_weight
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_consistent_length, check_is_fitted, validate_data
 from torch import Tensor
@@ -18,6 +19,7 @@ from torch import Tensor
 from layerprobe.errors import InputError
 from layerprobe.probes.calibration import fit_temperature
 from layerprobe.probes.penalties import CS, fit_logistic
+from layerprobe.probes.ridge import ALPHAS, fit_ridge
 from layerprobe.probes.splits import INNER_FOLDS, Codes, inner_folds, linked_groups
 
 
@@ -38,17 +40,33 @@ class Scaling(NamedTuple):
         return (features - self.mean).mul_(self.factor)
 
 
-class LinearProbe(ClassifierMixin, BaseEstimator):
+class Linear(BaseEstimator):
     """Predicts from ``coef_`` and ``intercept_``, which apply to the features as they were given."""
 
-    classes_: np.ndarray
     coef_: Float[np.ndarray, "output unit"]
     intercept_: Float[np.ndarray, " output"]
 
-    def decision_function(self, X: ArrayLike) -> np.ndarray:
+    def with_weights(self, coef: np.ndarray, intercept: np.ndarray, classes: ArrayLike | None = None) -> Self:
+        self.coef_, self.intercept_, self.n_features_in_ = coef.astype(float), intercept.astype(float), coef.shape[1]
+        if classes is not None:
+            self.classes_ = np.asarray(classes)
+        return self
+
+    def unscaled(self, scaling: Scaling) -> Self:
+        """Fold the standardisation that the probe was fitted behind into its weights."""
+        mean, factor = (part.cpu().double().numpy() for part in scaling)
+        coef = self.coef_ * factor
+        return self.with_weights(coef, self.intercept_ - coef @ mean)
+
+    def _margins(self, X: ArrayLike) -> np.ndarray:
         check_is_fitted(self)
         margins = validate_data(self, X, reset=False) @ self.coef_.T + self.intercept_
         return margins[:, 0] if len(self.coef_) == 1 else margins
+
+
+class LinearProbe(ClassifierMixin, Linear):
+    def decision_function(self, X: ArrayLike) -> np.ndarray:
+        return self._margins(X)
 
     def predict_log_proba(self, X: ArrayLike) -> Float[np.ndarray, "example class"]:
         return margins_to_log_probabilities(self.decision_function(X))
@@ -59,17 +77,6 @@ class LinearProbe(ClassifierMixin, BaseEstimator):
     def predict(self, X: ArrayLike) -> np.ndarray:
         best = self.predict_log_proba(X).argmax(1)
         return self.classes_[best]
-
-    def with_weights(self, coef: np.ndarray, intercept: np.ndarray, classes: ArrayLike) -> Self:
-        self.coef_, self.intercept_ = coef.astype(float), intercept.astype(float)
-        self.classes_, self.n_features_in_ = np.asarray(classes), coef.shape[1]
-        return self
-
-    def unscaled(self, scaling: Scaling) -> Self:
-        """Fold the standardisation that the probe was fitted behind into its weights."""
-        mean, factor = (part.cpu().double().numpy() for part in scaling)
-        coef = self.coef_ * factor
-        return self.with_weights(coef, self.intercept_ - coef @ mean, self.classes_)
 
     def _checked(self, X: ArrayLike, y: ArrayLike) -> tuple[np.ndarray, Codes]:
         X, y = validate_data(self, X, y, dtype=[np.float64, np.float32])
@@ -94,18 +101,15 @@ class LogisticProbe(LinearProbe):
         calibrated: bool = False,
         device: str = "cpu",
         random_state: int = 0,
+        class_weight: str | Mapping[Any, float] | None = None,
     ) -> None:
-        self.Cs, self.cv, self.calibrated = Cs, cv, calibrated
+        self.Cs, self.cv, self.calibrated, self.class_weight = Cs, cv, calibrated, class_weight
         self.device, self.random_state = device, random_state
 
     def fit(self, X: ArrayLike, y: ArrayLike, groups: ArrayLike | None = None) -> Self:
         """Rows of one group, and identical rows, stay in one fold."""
         X, labels = self._checked(X, y)
-        check_consistent_length(X, groups)
-        links: list[Any] = [[hash(row.tobytes()) for row in X]] + ([] if groups is None else [groups])
-        folds = inner_folds(labels, linked_groups(len(X), *links), self.random_state, self.cv)
-        if not folds.any():
-            raise InputError("Cross-validation needs cv >= 2 and two or more distinct groups of rows.")
+        folds = _folds(X, labels, groups, self.cv, self.random_state)
         features = torch.tensor(np.ascontiguousarray(X))
         scaling = Scaling.of(features)
         chosen = fit_logistic(
@@ -113,6 +117,7 @@ class LogisticProbe(LinearProbe):
             torch.tensor(labels, device=self.device),
             torch.tensor(folds, device=self.device),
             self.Cs,
+            torch.tensor(row_weights(self, self.classes_[labels])),
         )
         if not chosen.converged:
             warnings.warn("The fit did not converge. Try smaller Cs.", ConvergenceWarning, stacklevel=2)
@@ -140,6 +145,38 @@ class MassMeanProbe(LinearProbe):
         if len(means) == 2:
             coef, intercept = np.diff(coef, axis=0), np.diff(intercept)
         return self.with_weights(coef, intercept, self.classes_)
+
+
+class RidgeProbe(RegressorMixin, Linear):
+    """Standardises, then fits ridge regression with the alpha of least cross-validated squared error: ``alpha_``."""
+
+    def __init__(self, alphas: Sequence[float] = ALPHAS, cv: int = INNER_FOLDS, random_state: int = 0) -> None:
+        self.alphas, self.cv, self.random_state = alphas, cv, random_state
+
+    def fit(self, X: ArrayLike, y: ArrayLike, groups: ArrayLike | None = None) -> Self:
+        """Rows of one group, and identical rows, stay in one fold."""
+        rows, targets = validate_data(self, X, y, dtype=[np.float64, np.float32], y_numeric=True, ensure_min_samples=2)
+        folds = _folds(rows, np.zeros(len(rows), dtype=int), groups, self.cv, self.random_state)
+        scaling = Scaling.of(features := torch.tensor(np.ascontiguousarray(rows)))
+        ridge = fit_ridge(scaling(features), torch.tensor(targets.astype(float)), torch.tensor(folds), self.alphas)
+        self.alpha_ = ridge.alpha
+        return self.with_weights(ridge.weights.numpy()[None], np.array([ridge.intercept])).unscaled(scaling)
+
+    def predict(self, X: ArrayLike) -> np.ndarray:
+        return self._margins(X)
+
+
+def row_weights(probe: Any, labels: np.ndarray) -> Float[np.ndarray, " example"]:
+    """Each row's weight in the loss."""
+    return compute_sample_weight(probe.class_weight if isinstance(probe, LogisticProbe) else None, labels)
+
+
+def _folds(X: np.ndarray, labels: Codes, groups: ArrayLike | None, cv: int, seed: int) -> Codes:
+    check_consistent_length(X, groups)
+    links: list[Any] = [[hash(row.tobytes()) for row in X]] + ([] if groups is None else [groups])
+    if not (folds := inner_folds(labels, linked_groups(len(X), *links), seed, cv)).any():
+        raise InputError("Cross-validation needs cv >= 2 and two or more distinct groups of rows.")
+    return folds
 
 
 def margins_to_log_probabilities(margins: np.ndarray) -> Float[np.ndarray, "example class"]:

@@ -38,9 +38,11 @@ def fit_logistic(
     labels: Int[Tensor, " example"],
     folds: Int[Tensor, " example"],
     Cs: Sequence[float] = CS,
+    row_weights: Float[Tensor, " example"] | None = None,
 ) -> Chosen:
     """Fit the probes with the C of least out-of-fold log loss. Each fit may have features of its own."""
-    design, rows = Design.of(features.flatten(0, 1)), training_rows(folds)
+    counted = features.new_ones(len(labels)) if row_weights is None else row_weights.float().to(features)
+    design, rows = Design.of(features.flatten(0, 1)), training_rows(folds) * counted
     probes, fits, examples = len(features), len(rows), torch.arange(len(labels), device=labels.device)
 
     def solved(Cs: list[float], rows: Tensor, start: Tensor, tolerance: float) -> tuple[Tensor, ...]:
@@ -57,7 +59,7 @@ def fit_logistic(
         )
         margins = design.margins(weights).view(*start.shape[:4], -1)[:, folds, :, :, examples]
         out_of_fold = log_probabilities(rearrange(margins, "example probe C output -> probe C output example"))
-        loss = -out_of_fold[:, :, examples, labels].mean((0, 2))
+        loss = -(out_of_fold[:, :, examples, labels] * counted).mean((0, 2))
         return weights.view_as(start), out_of_fold, loss, converged.view(start.shape[:3])
 
     classes, Cs = int(labels.max()) + 1, [float(C) for C in Cs]

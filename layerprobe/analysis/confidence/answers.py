@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ from layerprobe.analysis.multiple_choice import MultipleChoice
 from layerprobe.data.grading import Judge, matches, words
 from layerprobe.data.prompts import OPEN_SHOTS, open_prompts, option_prompts, plain_question
 from layerprobe.data.quiz import Quiz, read_quiz
-from layerprobe.errors import InputError, RowError, renumbered
+from layerprobe.errors import RowError, renumbered
 from layerprobe.hooks.activations import Activations
 from layerprobe.hooks.capture import capture
 from layerprobe.hooks.generation import Generation, generate
@@ -161,10 +160,3 @@ def solved_shots(shots: Any, quiz: Quiz, seed: int) -> list[dict[str, Any]]:
         cause = "A shot gives away the answer to the question"
         raise RowError(cause, quiz.rows.source[given], "Take the shots from another file.", quiz.unit)
     return rows.assign(answer=rows.aliases.str[0]).filter(["question", "options", "answer"]).to_dict("records")
-
-
-def check_counts(**numbers: Any) -> None:
-    for name, number in numbers.items():
-        least, most = (0, 2**31) if name == "seed" else (1, 1000)
-        if not (isinstance(number, Integral) and least <= int(number) <= most):
-            raise InputError(f"Got {name}={number}. Give a whole number from {least} to {most:,}.")

@@ -9,23 +9,20 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import safetensors.numpy
-from jaxtyping import Float
 
 from layerprobe import workers
 from layerprobe.analysis import folder as folders
 from layerprobe.analysis.confidence.answers import Answers, Asking
 from layerprobe.analysis.confidence.cells import METHODS, Scores
 from layerprobe.analysis.confidence.methods import Method, Weights
+from layerprobe.analysis.fitted import check_same_model, signature
 from layerprobe.data.grading import Judge
 from layerprobe.data.quiz import read_quiz
 from layerprobe.errors import InputError, first_line
-from layerprobe.hooks.capture import capture
 from layerprobe.hooks.model import Model, load_model
 from layerprobe.texts import check_texts
 
 _WEIGHTS = "weights.safetensors"
-_PHRASE = "Question: Which model is this?\nAnswer:"
-_SAME = {"float32": 1e-3}  # relative error; half precision rounds by a few per cent
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -108,16 +105,5 @@ def restored(
         raise InputError(f"Samples were compared by your judge {settings['judge']!r}. Pass it as judge=.")
     recorded = {"source": settings["model"], "revision": settings["revision"], "dtype": settings["dtype"]}
     model = load_model(**recorded) if source is None else load_model(source)
-    found, wanted = signature(model, None), weights["signature"]
-    tolerance = max(_SAME.get(own["dtype"], 0.15) for own in (settings, model.settings()))
-    if found.shape != wanted.shape or not np.linalg.norm(found - wanted) <= tolerance * np.linalg.norm(wanted):
-        raise InputError(
-            f"This was fitted on {settings['model']} as it was then, and {model.name} gives other states. "
-            "Pass the same model, or run the study again."
-        )
+    check_same_model(model, signature(model, None), weights["signature"], settings)
     return Estimator(model, method or METHODS[name](**settings["methods"][name]), weights, settings, judge)
-
-
-def signature(model: Model, store: str | Path | None) -> Float[np.ndarray, " d_model"]:
-    """The final state for one phrase. Unlike a name, it changes with the weights and the tokenizer."""
-    return capture(model, [_PHRASE], site="ln_final", store=store).tensor()[0, 0].numpy()

@@ -24,6 +24,8 @@ from layerprobe.probes import mlp
 from layerprobe.probes.crossfit import Fit, cross_fit
 from layerprobe.probes.estimators import LogisticProbe, Scaling
 from layerprobe.probes.splits import inner_folds, linked_groups
+from layerprobe.probes.training import batches
+from layerprobe.workers import seeded
 
 Weights = dict[str, np.ndarray]
 Logits = Float[np.ndarray, "row outcome"]  # outcome 0 is that the answer is right
@@ -122,9 +124,9 @@ class Probe(Method):
 
     def fit(self, answers: Answers, rows: Rows, seed: int) -> Weights:
         states, outcomes = self._states(answers, rows), torch.from_numpy(self.outcomes(answers)[rows])
-        with mlp.seeded(seed):
+        with seeded(seed):
             head = mlp.head(states.shape[1])
-        plan = mlp.batches(len(rows), self.steps, seed)
+        plan = batches(len(rows), mlp.BATCH, self.steps, seed)
         losses = mlp.train(head.parameters(), plan, lambda own: F.cross_entropy(head(states[own]), outcomes[own]))
         return {name: weight.numpy() for name, weight in head.state_dict().items()} | {"loss": np.array(losses)}
 
@@ -195,5 +197,5 @@ def verdict_logits(model: Model, answers: Answers, rows: Rows, store: str | Path
 
 @torch.no_grad()
 def head_logits(states: Float[Tensor, "row d_model"], weights: Weights) -> Logits:
-    with mlp.seeded(0):
+    with seeded(0):
         return mlp.head(states.shape[1], weights)(states).numpy()

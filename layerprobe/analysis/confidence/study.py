@@ -12,17 +12,17 @@ import xxhash
 
 from layerprobe import workers
 from layerprobe.analysis.confidence import tables
-from layerprobe.analysis.confidence.answers import Answers, Asking, Rows, check_counts, solved_shots
+from layerprobe.analysis.confidence.answers import Answers, Asking, Rows, solved_shots
 from layerprobe.analysis.confidence.cells import DEFAULT_METHODS, Cell, checked_methods, run_cell
-from layerprobe.analysis.confidence.estimator import signature
 from layerprobe.analysis.confidence.methods import Method
 from layerprobe.analysis.confidence.parts import Parts, make_parts
 from layerprobe.analysis.confidence.result import ConfidenceResult
+from layerprobe.analysis.fitted import signature
 from layerprobe.analysis.metrics import Bins, Bootstrap
 from layerprobe.analysis.result import run_record
 from layerprobe.data.grading import Judge
 from layerprobe.data.quiz import Quiz, read_quiz
-from layerprobe.errors import InputError
+from layerprobe.errors import InputError, check_counts
 from layerprobe.hooks.model import Model, load_model
 
 log = logging.getLogger(__name__)

@@ -35,6 +35,8 @@ from layerprobe.hooks.runner import Read, Runner
 from layerprobe.hooks.sites import find_taps
 from layerprobe.hooks.tokens import Ids, tokenize
 from layerprobe.probes import mlp
+from layerprobe.probes.training import batches
+from layerprobe.workers import seeded
 
 Loss = Callable[[Rows], Tensor]  # from places among the training rows
 
@@ -46,7 +48,7 @@ class _Tuned(Method):
         self.epochs = epochs
 
     def check(self, model: Model) -> None:
-        with mlp.seeded(0):
+        with seeded(0):
             with_adapters(model)
 
     @abstractmethod
@@ -68,8 +70,11 @@ class _Tuned(Method):
         return safetensors.numpy.load(read("adapters").tobytes())
 
     def _trained(self, answers: Answers, rows: Rows, seed: int) -> Weights:
-        start, plan = time.perf_counter(), mlp.batches(len(rows), math.ceil(self.epochs * len(rows) / mlp.BATCH), seed)
-        with mlp.seeded(seed):
+        start, plan = (
+            time.perf_counter(),
+            batches(len(rows), mlp.BATCH, math.ceil(self.epochs * len(rows) / mlp.BATCH), seed),
+        )
+        with seeded(seed):
             tuned = with_adapters(answers.model)
             with renumbered(rows.tolist()):
                 loss_of, extra = self.objective(tuned, answers, rows)
@@ -86,7 +91,7 @@ class _Tuned(Method):
         return arrays | {"loss": np.array(losses), "seconds": np.array([time.perf_counter() - start])}
 
     def _restored(self, answers: Answers, weights: Weights) -> Model:
-        with mlp.seeded(0):
+        with seeded(0):
             return with_adapters(answers.model, weights)
 
 

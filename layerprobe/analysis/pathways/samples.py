@@ -13,8 +13,7 @@ from layerprobe.analysis.confidence.answers import Answers
 from layerprobe.data.grading import words
 from layerprobe.data.marking import CONTENT, Marked
 from layerprobe.hooks.model import Model
-from layerprobe.hooks.placing import covered
-from layerprobe.hooks.tokens import Ids, encode_prompts
+from layerprobe.hooks.tokens import Ids, covered, encode_prompts
 from layerprobe.texts import content
 
 

@@ -8,22 +8,21 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import xxhash
 from scipy.special import expit
 
 from layerprobe import workers
-from layerprobe.analysis.confidence.answers import Answers, Asking, check_counts, solved_shots
+from layerprobe.analysis.confidence.answers import Answers, Asking, solved_shots
 from layerprobe.analysis.confidence.parts import MAX_QUESTIONS
 from layerprobe.analysis.metrics import Bins, Bootstrap
 from layerprobe.analysis.pathways.result import PathwaysResult
 from layerprobe.analysis.pathways.samples import exact_answer, make_samples
 from layerprobe.analysis.pathways.tables import GROUPS, Tables
 from layerprobe.analysis.pathways.tracing import Tracer
-from layerprobe.analysis.result import run_record
+from layerprobe.analysis.result import digest, run_record, stacked, warned
 from layerprobe.data.grading import Judge, words
 from layerprobe.data.marking import Marked, mark_questions
 from layerprobe.data.quiz import Quiz
-from layerprobe.errors import InputError
+from layerprobe.errors import InputError, check_counts
 from layerprobe.hooks.model import Model, load_model
 from layerprobe.hooks.sites import checked_sites
 from layerprobe.probes.splits import Codes, inner_folds, linked_groups, partition
@@ -95,8 +94,7 @@ def pathways(
         notes += [f"{name}: {note}" for note in found]
     if not frames:
         raise InputError(" ".join(notes))
-    for note in notes if workers.is_main() else ():
-        log.warning(note)
+    warned(notes)
 
     settings = model.settings() | {
         "data": ", ".join(sets),
@@ -108,14 +106,9 @@ def pathways(
         "judge": getattr(judge, "__name__", type(judge).__name__) if judge else None,
     }
     settings |= {key: asdict(asking)[key] for key in ("chat", "shots", "max_new_tokens", "seed")}
-    data = repr([(own.quiz.rows.drop(columns="source").to_numpy().tolist(), own.spans) for own in sets.values()])
-    joined = {
-        kind: pd.concat({name: own[kind] for name, own in frames.items()}, names=["dataset"])
-        .reset_index(0)
-        .reset_index(drop=True)
-        for kind in ("metrics", *PathwaysResult.FRAMES)
-    }
-    run = run_record("pathways", settings, xxhash.xxh3_128_hexdigest(data.encode()), notes)
+    data = [(own.quiz.rows.drop(columns="source").to_numpy().tolist(), own.spans) for own in sets.values()]
+    joined = stacked(frames, ["dataset"])
+    run = run_record("pathways", settings, digest(data), notes)
     return PathwaysResult(joined.pop("metrics"), run, joined)
 
 

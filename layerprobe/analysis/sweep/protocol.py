@@ -12,6 +12,7 @@ from layerprobe.probes.splits import INNER_FOLDS, Codes, Split, inner_folds, lin
 
 MAX_CLASSES = 200
 _MIN_GROUPS = 3  # for each class: one to test on, one to validate on, one to fit on
+_MANY_CLASSES = 5  # among fewer, a rare class is more likely a slip of the pen
 _FEW_TEST_GROUPS = 10
 _IS_TEST = {"train": False, "test": True}
 
@@ -20,8 +21,9 @@ _IS_TEST = {"train": False, "test": True}
 class Protocol:
     """The first split gives the saved probes and every choice. With outer folds it has all rows and no test."""
 
-    classes: list[Any]
-    labels: Codes
+    classes: list[Any]  # none for a regression
+    rare: list[Any]  # too rare to fit, and so only tested on; their codes follow those of `classes`
+    labels: np.ndarray  # codes, or for a regression the numbers
     groups: Codes
     splits: list[Split]
     notes: list[str]
@@ -31,7 +33,7 @@ class Protocol:
         """The rows that get a prediction, split after split."""
         return np.concatenate([split.test for split in self.splits])
 
-    def shuffled(self, split: Split, seed: int) -> Codes:
+    def shuffled(self, split: Split, seed: int) -> np.ndarray:
         """Labels permuted among training rows and among test rows, so that neither moves the other."""
         labels, random = self.labels.copy(), np.random.default_rng(seed)
         # Within an inner fold, so that every fit keeps all the classes.
@@ -48,10 +50,13 @@ def make_protocol(
     folds: int | None = None,
     test_size: float = 0.25,
     seed: int = 0,
+    numeric: bool = False,
 ) -> Protocol:
     """Rows that agree in one of ``identities``, such as their texts, are one group whatever ``groups`` says."""
     size = len(identities[0])
-    classes, codes = _encoded(_column(labels, "label", size))
+    column = _column(labels, "label", size)
+    numbers = _numbers(column) if numeric else None
+    classes, codes = ([], np.zeros(size, dtype=np.int64)) if numeric else _encoded(column)
     linked = linked_groups(size, *identities, *([] if groups is None else [_column(groups, "group", size)]))
     _check_groups(classes, codes, linked)
     if split is not None and folds is not None:
@@ -74,14 +79,27 @@ def make_protocol(
         tests = [parts < 0, *(parts == part for part in np.unique(parts))]
     else:
         tests = [partition(codes, linked, [1 - test_size, test_size], seed) == 1]
-    if len(np.unique(codes[np.any(tests, axis=0)])) < 2:
-        raise InputError("The test rows hold fewer than two classes. Add examples, or test on more of them.")
+    if column[np.any(tests, axis=0)].nunique() < 2:
+        raise InputError("The test rows hold fewer than two classes or values. Add examples, or test on more of them.")
     if (count := len(np.unique(linked[np.any(tests, axis=0)]))) < _FEW_TEST_GROUPS:
         notes.append(
             f"The test rows form only {count} group(s), so the intervals are wide and rough, or for one group "
             "missing. Outer folds (folds=, --folds) would test every group."
         )
-    return Protocol(classes, codes, linked, [_split(test, classes, codes, linked, seed) for test in tests], notes)
+    splits = [_split(test, codes, linked, seed) for test in tests]
+    if numeric and not all(own.folds.any() for own in splits):
+        raise InputError("The training rows form fewer than two groups, so none can validate. Hold out fewer rows.")
+    if numbers is not None:
+        return Protocol([], [], numbers, linked, splits, notes)
+    return _without_rare(Protocol(classes, [], codes, linked, splits, notes))
+
+
+def _numbers(labels: pd.Series) -> np.ndarray:
+    numbers = pd.to_numeric(labels, errors="coerce").to_numpy(float)
+    if not (finite := np.isfinite(numbers)).all():
+        cause = f"The label {listing(labels[~finite].unique(), 3)} is no number"
+        raise RowError(cause, np.flatnonzero(~finite), "Write numbers as in 1234.5, or use the logistic probe.")
+    return numbers
 
 
 def _column(values: Any, name: str, size: int) -> pd.Series:
@@ -108,7 +126,7 @@ def _encoded(labels: pd.Series) -> tuple[list[Any], Codes]:
     if len(classes) > MAX_CLASSES:
         raise InputError(
             f"The labels have {len(classes):,} classes, and the limit is {MAX_CLASSES}. "
-            "Check that this is the label column, or merge its values into classes."
+            "Check that this is the label column. For amounts, use probe='ridge' (--probe ridge)."
         )
     return np.array(list(classes)).tolist(), codes  # of one type, even if 1 and 2.5 were given
 
@@ -120,11 +138,12 @@ def _check_groups(classes: list[Any], labels: Codes, groups: Codes) -> None:
             "identical texts, are held out whole. Add examples, or choose a finer group column."
         )
     spread = pd.Series(groups).groupby(labels).nunique().to_numpy()
-    if len(rare := np.flatnonzero(spread < _MIN_GROUPS)):
+    if len(rare := np.flatnonzero(spread < _MIN_GROUPS)) and len(classes) - len(rare) < _MANY_CLASSES:
         raise RowError(
             f"Fewer than {_MIN_GROUPS} groups have the label {listing(classes[label] for label in rare)}, found",
             np.flatnonzero(np.isin(labels, rare)),
-            "A class is needed on each side of every split: add examples of it, merge it or remove it.",
+            "A class is needed on each side of every split: add examples of it, merge it or remove it. "
+            "For amounts, use probe='ridge' (--probe ridge).",
         )
 
 
@@ -136,12 +155,34 @@ def _test_rows(split: pd.Series) -> np.ndarray:
     return is_test.to_numpy(dtype=bool)
 
 
-def _split(is_test: np.ndarray, classes: list[Any], labels: Codes, groups: Codes, seed: int) -> Split:
+def _split(is_test: np.ndarray, labels: Codes, groups: Codes, seed: int) -> Split:
     train = np.flatnonzero(~is_test)
-    folds = inner_folds(labels[train], groups[train], seed) if len(train) else train
-    if rare := [name for label, name in enumerate(classes) if len(set(folds[labels[train] == label])) < 2]:
+    return Split(
+        train, np.flatnonzero(is_test), inner_folds(labels[train], groups[train], seed) if len(train) else train
+    )
+
+
+def _without_rare(whole: Protocol) -> Protocol:
+    """A class can be fitted if every split has it in two inner folds. Rows of the others still count as mistakes."""
+    spreads = [pd.Series(own.folds).groupby(whole.labels[own.train]).nunique() for own in whole.splits]
+    is_rare = np.any([own.reindex(range(len(whole.classes)), fill_value=0) < 2 for own in spreads], axis=0)
+    if not is_rare.any():
+        return whole
+    order, known = np.argsort(is_rare, kind="stable"), int((~is_rare).sum())
+    names, labels = [whole.classes[code] for code in order], np.argsort(order)[whole.labels]
+    if known < _MANY_CLASSES:
         raise InputError(
-            f"Too few training groups have the label {listing(rare)} to validate on some and fit on "
+            f"Too few training groups have the label {listing(names[known:])} to validate on some and fit on "
             "others. Add examples of it, merge it with another class, or hold out fewer rows."
         )
-    return Split(train, np.flatnonzero(is_test), folds)
+    splits = []
+    for train, test, folds in whole.splits:
+        kept = labels[train] < known
+        splits.append(Split(train[kept], test, np.unique(folds[kept], return_inverse=True)[1]))
+    note = (
+        f"Too few training groups have the label {listing(names[known:])} to fit it. Its "
+        f"{(labels[whole.tested] >= known).sum():,} test rows count as mistakes."
+    )
+    if all(isinstance(name, int | float) for name in names):
+        note += " If the labels are amounts, use probe='ridge' (--probe ridge)."
+    return Protocol(names[:known], names[known:], labels, whole.groups, splits, [*whole.notes, note])

@@ -1,7 +1,6 @@
 """The sweep's figures. They only draw: nothing here fits, shows or saves."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,36 +20,60 @@ from layerprobe.analysis.style import (
     rows_of,
     series_style,
 )
+from layerprobe.analysis.sweep.variants import CONTROL_TASK, RANDOM_WEIGHTS, WORD_MAJORITY
 from layerprobe.errors import InputError, listing
 from layerprobe.gumbel import REFERENCE
 
 if TYPE_CHECKING:
-    from layerprobe.analysis.sweep_result import SweepResult
+    from layerprobe.analysis.sweep.result import SweepResult
 
 _STYLES: dict[str, dict[str, Any]] = {
     "probe": {"color": "black", "linewidth": 1.7, "marker": "o", "zorder": 3},
+    "mlp": {"color": "#332288", "marker": "*", "markersize": 4},
     "top_k": {"color": REFERENCE_STYLE["color"], "marker": "x"},
     REFERENCE: REFERENCE_STYLE,
     "shuffled": {"color": "#8A9299", "linewidth": 0.8},
     "majority": {"color": "#8A9299", "linestyle": ":"},
+    "mean": {"color": "#8A9299", "linestyle": ":"},
     "words": {"color": "#505A64", "linestyle": "-."},
+    WORD_MAJORITY: {"color": "#505A64", "linestyle": "-."},
+    CONTROL_TASK: {"color": "#882255", "marker": "1", "markersize": 5},
+    RANDOM_WEIGHTS: {"color": "#997700", "marker": "+", "markersize": 4},
 }
-_CONTROLS = ("shuffled", "majority", "words")
+_CONTROLS = ("shuffled", "majority", "mean", "words", WORD_MAJORITY, CONTROL_TASK, RANDOM_WEIGHTS)
 
 
-def by_layer(table: pd.DataFrame, figure: Figure | None) -> Figure:
-    rows = partial(rows_of, table)
+def by_layer(table: pd.DataFrame, figure: Figure | None, metrics: Sequence[str] = ("accuracy", "ece")) -> Figure:
     sampled = [variant for variant in table.variant.unique() if variant.startswith("sample_k")]
     styles = _STYLES | {variant: series_style(index) for index, variant in enumerate(sampled)}
-    with panels(figure, 2, (7.2, 3.5)) as (figure, (accuracy, calibration)):
-        for variant in ("probe", "top_k", REFERENCE, *sampled, *_CONTROLS):
-            draw(accuracy, rows(variant, "accuracy"), variant, band=variant == "probe", **styles[variant])
-            if variant not in _CONTROLS:
-                draw(calibration, rows(variant, "ece"), variant, band=variant == "probe", **styles[variant])
-        draw(calibration, rows("probe", "ece_floor"), "ECE floor of the probe", color="black", linestyle=":")
-        accuracy.set(xlabel="Layer", ylabel="Accuracy")
-        calibration.set(xlabel="Layer", ylabel="ECE", ylim=(0, None))
-        legend_below(figure, [accuracy, calibration], title="Band: the probe's 95% interval")
+    with panels(figure, 2, (7.2, 3.5)) as (figure, axes):
+        for ax, metric in zip(axes, metrics, strict=True):
+            for variant in ("probe", "mlp", "top_k", REFERENCE, *sampled, *(() if metric == "ece" else _CONTROLS)):
+                rows = rows_of(table, variant, metric).dropna(subset="value")
+                draw(ax, rows, variant, band=variant == "probe", **styles[variant])
+            ax.set(xlabel="Layer", ylabel=LABELS[metric])
+        if metrics[1] == "ece":
+            draw(axes[1], rows_of(table, "probe", "ece_floor"), "ECE floor of the probe", color="black", linestyle=":")
+            axes[1].set(ylim=(0, None))
+        legend_below(figure, axes, title="Band: the probe's 95% interval")
+    return figure
+
+
+def probe_metrics(table: pd.DataFrame, metrics: Sequence[str], figure: Figure | None) -> Figure:
+    with panels(figure, len(metrics), (3.6 * len(metrics), 2.8)) as (figure, axes):
+        for ax, metric in zip(axes, metrics, strict=True):
+            draw(ax, rows_of(table, "probe", metric), "probe", band=True, **_STYLES["probe"])
+            ax.set(xlabel="Layer", ylabel=metric.capitalize())
+        legend_below(figure, axes, title="Bands: 95% intervals")
+    return figure
+
+
+def predicted(rows: pd.DataFrame, title: str, figure: Figure | None) -> Figure:
+    with panels(figure, 1, (3.6, 3.6)) as (figure, (ax,)):
+        ax.plot(rows.label, rows.predicted, "o", color=COLOURS[0], alpha=0.4, markeredgewidth=0, rasterized=True)
+        ax.axline((rows.label.mean(),) * 2, slope=1, color="#8A9299", linestyle="--", label="no error")
+        ax.set(xlabel="Label", ylabel="Prediction", title=title)
+        legend_below(figure, [ax])
     return figure
 
 
@@ -113,13 +136,14 @@ def plot_models(
     results: "Mapping[str, SweepResult] | Sequence[SweepResult]",
     *,
     variant: str = "probe",
-    metrics: Sequence[str] = ("accuracy", "ece"),
+    metrics: Sequence[str] | None = None,
     figure: Figure | None = None,
 ) -> Figure:
     """Several sweeps overlaid by relative depth: 0 is the first block's output and 1 the last's."""
     named = (
         results.items() if isinstance(results, Mapping) else [(r.settings.get("model", "array"), r) for r in results]
     )
+    metrics = metrics or (("accuracy", "ece") if all(own.run["classes"] for _, own in named) else ("r2", "spearman"))
     with panels(figure, len(metrics), (3.6 * len(metrics), 3.1)) as (figure, axes):
         for index, (name, result) in enumerate(named):
             for ax, metric in zip(axes, metrics, strict=True):

@@ -10,7 +10,7 @@ from scipy.special import entr, logsumexp
 
 from layerprobe.analysis.metrics import Bootstrap, Estimate, Samples, top_label
 from layerprobe.analysis.multiple_choice import MultipleChoice
-from layerprobe.analysis.routing_passes import Stock
+from layerprobe.analysis.routing.passes import Stock
 from layerprobe.data.questions import Questions
 from layerprobe.gumbel import REFERENCE
 from layerprobe.hooks.rerouting import GAMMAS

@@ -1,34 +1,28 @@
 """The routing study: sample a layer's experts in place of taking the top k, and see what the answers do."""
 
-import logging
 from collections.abc import Iterable, Sequence
 from itertools import product
-from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from layerprobe import workers
 from layerprobe.analysis.metrics import Bins, Bootstrap
-from layerprobe.analysis.multiple_choice import MultipleChoice
-from layerprobe.analysis.result import run_record
-from layerprobe.analysis.routing_passes import Pass, Passes
-from layerprobe.analysis.routing_result import RoutingResult
-from layerprobe.analysis.routing_tables import Cell, Key, answers_of, frames, metrics_table
+from layerprobe.analysis.multiple_choice import MultipleChoice, question_groups
+from layerprobe.analysis.result import run_record, warned
+from layerprobe.analysis.routing.passes import Pass, Passes
+from layerprobe.analysis.routing.result import RoutingResult
+from layerprobe.analysis.routing.tables import Cell, Key, answers_of, frames, metrics_table
 from layerprobe.data.questions import Questions, read_questions
-from layerprobe.errors import InputError, listing
+from layerprobe.errors import InputError, check_counts, listing
 from layerprobe.gumbel import TEMPERATURES, checked_temperatures, variant_name
 from layerprobe.hooks.model import Model, load_model
 from layerprobe.hooks.rerouting import RANDOM_K
 from layerprobe.hooks.routers import find_routers
-from layerprobe.probes.splits import Codes, inner_folds, linked_groups
-
-log = logging.getLogger(__name__)
+from layerprobe.probes.splits import inner_folds
 
 SHOTS = 5
-MIN_QUESTIONS = 10
 MAX_SCORES = 100_000_000  # passes x questions x options
 
 
@@ -68,11 +62,13 @@ def routing(
         bins: How many confidence bins ECE has.
         store: A folder that keeps each finished pass, so that an interrupted study resumes.
     """
-    _check_counts(repeats, mc_samples, score, seed)
+    check_counts(repeats=repeats, mc_samples=mc_samples, seed=seed)
+    if score == "vocabulary" and mc_samples > 1:
+        raise InputError("Only the options' probabilities are kept to average. With mc_samples, score by 'letter'.")
     questions, shots = _as_questions(questions), None if shots is None else _as_questions(shots, limit=SHOTS, seed=seed)
     rules = {variant_name(temperature): temperature for temperature in checked_temperatures(temperatures)}
     rules |= {"random_k": RANDOM_K} if random_k else {}
-    groups = _groups(questions)
+    groups = question_groups(questions)
     bootstrap = Bootstrap(groups, Bins(bins), 1000, seed)
     model = load_model(model, lazy=True)
     asked = model.checked_layers(layers)
@@ -92,9 +88,7 @@ def routing(
     passes = Passes(model, routers, task, store, int(seed))
     with questions.as_in_source():
         stock = passes.stock()
-        notes = task.notes(stock.scores)
-        for note in notes if workers.is_main() else ():  # now, while it can still save a long run
-            log.warning(note)
+        notes = warned(task.notes(stock.scores))  # now, while they can still save a long run
         places = [(None, swept)] if together else [(layer, (layer,)) for layer in swept]
         cells = _cells(passes, rules, places, (repeats, mc_samples))
     answers = answers_of(cells, stock, task, inner_folds(np.zeros_like(groups), groups, seed))
@@ -130,22 +124,3 @@ def _cells(
 
 def _as_questions(source: Any, **sampling: Any) -> Questions:
     return source if isinstance(source, Questions) else read_questions(source, **sampling)
-
-
-def _groups(questions: Questions) -> Codes:
-    """Copies of a question are resampled, and held out, together."""
-    wordings = [(stem, *sorted(options)) for stem, options in zip(questions.stems, questions.options, strict=True)]
-    groups = linked_groups(len(questions), wordings)
-    if (distinct := groups.max() + 1) < MIN_QUESTIONS:
-        raise InputError(f"Got {distinct} distinct question(s), and intervals need {MIN_QUESTIONS}. Add more.")
-    return groups
-
-
-def _check_counts(repeats: int, mc_samples: int, score: str, seed: int) -> None:
-    if not all(isinstance(n, Integral) for n in (repeats, mc_samples, seed)) or min(repeats, mc_samples, seed + 1) < 1:
-        raise InputError(
-            f"Got repeats={repeats}, mc_samples={mc_samples} and seed={seed}. "
-            "Give whole numbers: the first two from 1, the seed from 0."
-        )
-    if score == "vocabulary" and mc_samples > 1:
-        raise InputError("Only the options' probabilities are kept to average. With mc_samples, score by 'letter'.")

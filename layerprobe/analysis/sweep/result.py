@@ -3,19 +3,30 @@
 import copy
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from layerprobe.analysis import sweep_figures as figures
 from layerprobe.analysis.metrics import Bins
-from layerprobe.analysis.report import ranges, with_intervals
+from layerprobe.analysis.report import interval, ranges, with_intervals
 from layerprobe.analysis.result import Result
-from layerprobe.analysis.variants import METRICS, NESTED
+from layerprobe.analysis.sweep import figures
+from layerprobe.analysis.sweep.saved import SavedProbe
+from layerprobe.analysis.sweep.tasks import METRICS
+from layerprobe.analysis.sweep.variants import NESTED, RANDOM_WEIGHTS, WORD_MAJORITY
 from layerprobe.errors import InputError, listing
-from layerprobe.probes.estimators import LogisticProbe, MassMeanProbe
+from layerprobe.probes.estimators import LogisticProbe, MassMeanProbe, RidgeProbe
+
+_CONTROLS = {
+    "shuffled": "shuffled labels",
+    "majority": "the majority class",
+    "mean": "the mean",
+    "words": "the words alone",
+    WORD_MAJORITY: "each word's commonest label",
+    RANDOM_WEIGHTS: "random weights",
+}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -25,7 +36,9 @@ class SweepResult(Result):
     estimators: list[Any] = field(default_factory=list)  # a user's own kind, which only a pickle could save
 
     FRAMES = ("predictions", "examples", "fits")
-    FIGURES = ("layers", "reliability", "projection")
+    FIGURES = ("layers", "reliability", "projection", "selectivity", "predicted")
+    FITTED = SavedProbe
+    HEADLINE: ClassVar[str] = "accuracy"
 
     @property
     def best_layer(self) -> int:
@@ -35,7 +48,7 @@ class SweepResult(Result):
     @property
     def tied_layers(self) -> list[int]:
         """The layers whose test accuracy is not distinguishable from the best layer's, itself included."""
-        gaps = self.table[self.table.metric == "accuracy_vs_best"]
+        gaps = self.table[self.table.metric == f"{self.HEADLINE}_vs_best"]
         return gaps.layer[(gaps.low <= 0) & (gaps.high >= 0)].tolist()
 
     @property
@@ -62,6 +75,9 @@ class SweepResult(Result):
                 "Only logistic and mass-mean probes can be calibrated here, or reopened from a folder's "
                 "arrays.safetensors. Take any other from the result that sweep() returned, uncalibrated."
             )
+        if not self.run["classes"]:
+            ridge = RidgeProbe(tuple(self.settings["alphas"]))
+            return ridge.with_weights(self.arrays["coef"][index], self.arrays["intercept"][index])
         fit = self.fits.query("variant == 'probe' and layer == @layer").iloc[0]
         estimator: Any = MassMeanProbe()
         if self.settings["Cs"]:
@@ -74,32 +90,44 @@ class SweepResult(Result):
         return estimator.with_weights(coef, intercept, self.run["classes"])
 
     def summary(self) -> str:
-        best, tied = (
-            self._scores("probe", self.best_layer),
-            [n for n in self.tied_layers if n != self.best_layer],
-        )
-        accuracy, ece = best.loc["accuracy"], best.value
+        best, tied = self._scores("probe", self.best_layer), [n for n in self.tied_layers if n != self.best_layer]
+        name, headline = self.HEADLINE.replace("r2", "R²"), best.loc[self.HEADLINE]
         text = (
-            f"Layer {self.best_layer} is best on the inner folds: accuracy {accuracy.value:.3f} (95% interval "
-            f"{accuracy.low:.3f} to {accuracy.high:.3f}) on {self.run['n_test']:,} held-out examples, with ECE "
-            f"{ece['ece']:.3f} ({ece['ece_scaled']:.3f} after temperature scaling; perfect calibration would "
-            f"show {ece['ece_floor']:.3f})."
+            f"Layer {self.best_layer} is best on the inner folds: {name} {interval(headline)} on "
+            f"{self.run['n_test']:,} held-out examples, with {self._besides(best.value)}."
         )
+        others = self.table[
+            (self.table.metric == self.HEADLINE) & (self.table.layer.fillna(self.best_layer) == self.best_layer)
+        ]
+        others = dict(zip(others.variant, others.value, strict=True))
         if tied:
-            text += f" Not distinguishable from it in accuracy: layer{'s' * (len(tied) > 1)} {ranges(tied)}."
-        if not (nested := self._scores(NESTED)).empty:
-            text += f" With the layer chosen anew in each outer fold, accuracy is {nested.value['accuracy']:.3f}."
-        found = {"shuffled labels": self._scores("shuffled", self.best_layer)}
-        found |= {"the majority class": self._scores("majority"), "the words alone": self._scores("words")}
-        if controls := {name: rows.value["accuracy"] for name, rows in found.items() if not rows.empty}:
-            text += " Controls: " + ", ".join(f"{name} {value:.3f}" for name, value in controls.items()) + "."
-            if accuracy.low <= max(controls.values()):
-                text += " The probe is not clearly above them."
+            text += f" Not distinguishable from it in {name}: layer{'s' * (len(tied) > 1)} {ranges(tied)}."
+        if NESTED in others:
+            text += f" With the layer chosen anew in each outer fold, {name} is {others[NESTED]:.3f}."
+        if controls := {words: others[variant] for variant, words in _CONTROLS.items() if variant in others}:
+            text += " Controls: " + ", ".join(f"{words} {value:.3f}" for words, value in controls.items()) + "."
+            text += " The probe is not clearly above them." * bool(headline.low <= max(controls.values()))
+        if "mlp" in others:
+            text += f" An MLP probe reaches {others['mlp']:.3f} there."
+        for metric, digits in (("selectivity", 3), ("compression", 2)):
+            text += f" {metric.capitalize()} is {interval(best.loc[metric], digits)}." if metric in best.index else ""
         return text
+
+    def _besides(self, scores: pd.Series) -> str:
+        return (
+            f"ECE {scores['ece']:.3f} ({scores['ece_scaled']:.3f} after temperature scaling; perfect calibration would "
+            f"show {scores['ece_floor']:.3f})"
+        )
 
     def plot(self, *, figure: Figure | None = None) -> Figure:
         """Accuracy and ECE by layer."""
         return figures.by_layer(self.table, figure)
+
+    def plot_selectivity(self, *, figure: Figure | None = None) -> Figure:
+        """Selectivity and compression by layer, whichever were asked for."""
+        if not self._capacities:
+            raise InputError("This sweep has neither. Run it with selectivity=True or mdl=True.")
+        return figures.probe_metrics(self.table, self._capacities, figure)
 
     def plot_reliability(
         self, layer: int | None = None, variant: str = "probe", *, figure: Figure | None = None
@@ -125,7 +153,7 @@ class SweepResult(Result):
         """The held-out examples that a layer's probe gets wrong most confidently."""
         rows = self._predicted("probe", self._checked(layer))
         wrong = rows[~rows.correct].nlargest(count, "confidence")[["example", "label", "predicted", "confidence"]]
-        return wrong.merge(self.examples.filter(["example", "text"]), on="example")
+        return wrong.merge(self.examples.filter(["example", "word", "text"]), on="example")
 
     def pictures(self) -> Iterator[tuple[str, Figure, str]]:
         caption = (
@@ -133,6 +161,12 @@ class SweepResult(Result):
             "interval over groups. The floor is the ECE that a perfectly calibrated probe would show on this many rows."
         )
         yield "layers", self.plot(figure=Figure()), caption
+        if self._capacities:
+            caption = (
+                "Selectivity is accuracy less that on random labels for each word type. Compression is how many times "
+                "shorter the labels' online code is than a uniform one. Both are low if the probe does the work."
+            )
+            yield "selectivity", self.plot_selectivity(figure=Figure()), caption
         if "predictions" in self.frames:
             caption = "Reliability of the best layer's probe: points below the diagonal are overconfident."
             yield "reliability", self.plot_reliability(figure=Figure()), caption
@@ -141,15 +175,20 @@ class SweepResult(Result):
             yield "projection", self.plot_projection(figure=Figure()), caption
 
     def listings(self) -> dict[str, pd.DataFrame]:
-        metrics, is_probe = [*METRICS, "ece_floor"], self.table.variant == "probe"
+        known = (*METRICS, "ece_floor", "selectivity", "mdl_bits", "compression", "r2", "spearman", "rmse")
+        metrics, is_probe = [own for own in known if (self.table.metric == own).any()], self.table.variant == "probe"
         at_best = self.table.layer.fillna(self.best_layer) == self.best_layer
         tables = {
             "The probe at each layer, with 95% intervals": with_intervals(self.table[is_probe], ["layer"], metrics),
             f"Every variant at layer {self.best_layer}": with_intervals(self.table[at_best], ["variant"], metrics),
         }
         if {"predictions", "examples"} <= self.frames.keys():
-            tables["The most confident mistakes"] = self.mistakes().round({"confidence": 3})
+            tables["The most confident mistakes"] = self.mistakes().round(3)
         return tables
+
+    @property
+    def _capacities(self) -> list[str]:
+        return [metric for metric in ("selectivity", "compression") if (self.table.metric == metric).any()]
 
     def _checked(self, layer: int | None) -> int:
         if layer is not None and layer not in self.settings["layers"]:
@@ -165,3 +204,35 @@ class SweepResult(Result):
         if rows.empty:
             raise InputError(f"Unknown variant {variant!r}. Choose from {listing(self.table.variant.unique(), 20)}.")
         return rows[rows.layer.fillna(layer) == layer]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class RegressionResult(SweepResult):
+    """A sweep with the ridge probe. Its metrics are ``r2``, ``spearman`` and ``rmse``."""
+
+    HEADLINE = "r2"
+
+    def plot(self, *, figure: Figure | None = None) -> Figure:
+        """R² and Spearman's rho by layer."""
+        return figures.by_layer(self.table, figure, ("r2", "spearman"))
+
+    def plot_reliability(
+        self, layer: int | None = None, variant: str = "probe", *, figure: Figure | None = None
+    ) -> Figure:
+        """Held-out predictions against their labels at one layer, by default the best."""
+        layer = self._checked(layer)
+        return figures.predicted(self._predicted(variant, layer), f"Layer {layer}, {variant}", figure)
+
+    def mistakes(self, count: int = 10, layer: int | None = None) -> pd.DataFrame:
+        """The held-out examples with the largest errors."""
+        rows = self._predicted("probe", self._checked(layer))
+        worst = rows.loc[(rows.predicted - rows.label).abs().nlargest(count).index, ["example", "label", "predicted"]]
+        return worst.merge(self.examples.filter(["example", "word", "text"]), on="example")
+
+    def pictures(self) -> Iterator[tuple[str, Figure, str]]:
+        yield "layers", self.plot(figure=Figure()), "Held-out fit by layer. The band is a 95% bootstrap interval."
+        if "predictions" in self.frames:
+            yield "predicted", self.plot_reliability(figure=Figure()), "The best layer's held-out predictions."
+
+    def _besides(self, scores: pd.Series) -> str:
+        return f"Spearman's rho {scores['spearman']:.3f} and a root mean squared error of {scores['rmse']:.3g}"

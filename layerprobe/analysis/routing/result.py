@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import pandas as pd
 from matplotlib.figure import Figure
 
-from layerprobe.analysis import routing_figures as figures
 from layerprobe.analysis.report import ranges, with_intervals
 from layerprobe.analysis.result import Result
-from layerprobe.analysis.routing_tables import ROUTER, SCALED
+from layerprobe.analysis.routing import figures
+from layerprobe.analysis.routing.tables import ROUTER, SCALED
 from layerprobe.gumbel import REFERENCE
 
 

@@ -11,16 +11,16 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
 from layerprobe.analysis.report import ranges
-from layerprobe.analysis.routing_tables import ROUTER, SCALED
+from layerprobe.analysis.routing.tables import ROUTER, SCALED
 from layerprobe.analysis.style import (
     LABELS,
     REFERENCE_STYLE,
     draw,
+    heat_map,
     legend_below,
     panels,
     rows_of,
     series_style,
-    whole_ticks,
 )
 from layerprobe.gumbel import REFERENCE
 
@@ -71,7 +71,7 @@ def routers(table: pd.DataFrame, overlap: pd.DataFrame, experts: pd.DataFrame, f
         mean.set(xlabel="Layer", ylabel="Mean Jaccard similarity", title="Brittleness")
 
         counts = overlap[overlap.gamma == SHOWN_GAMMA].pivot(index="jaccard", columns="layer", values="tokens")
-        _heat_map(figure, spread, counts / counts.sum(), "Share of tokens", norm=LogNorm(1e-4, 1, clip=True))
+        heat_map(spread, _all_layers(counts / counts.sum()), "Share of tokens", norm=LogNorm(1e-4, 1, clip=True))
         ticks = np.unique(np.linspace(0, len(counts) - 1, 9).round().astype(int))
         spread.set_yticks(ticks, [f"{value:.2f}" for value in counts.index[ticks]])
         spread.set(ylabel="Jaccard similarity", title=f"Its distribution at gamma = {SHOWN_GAMMA}")
@@ -80,8 +80,7 @@ def routers(table: pd.DataFrame, overlap: pd.DataFrame, experts: pd.DataFrame, f
         draw(entropy, rows_of(table, ROUTER, "entropy"), "router entropy", band=True, color="black", marker="o")
         entropy.axhline(np.log(len(counts)), label="entropy of a uniform router", color="#8A9299", linestyle=":")
         entropy.set(xlabel="Layer", ylabel="Mean entropy (nats)", title="Router entropy")
-        _heat_map(figure, load, counts / counts.mean(), "Load (1 is an even share)", vmin=0)
-        whole_ticks(load.yaxis)
+        heat_map(load, _all_layers(counts / counts.mean()), "Load (1 is an even share)", vmin=0)
         load.set(ylabel="Expert", title="Expert load")
         legend_below(figure, [mean, entropy], title="Bands: 95% intervals over questions")
     return figure
@@ -105,13 +104,5 @@ def _series(
         yield "random_k", rows[rows.variant == "random_k"], _RANDOM_STYLE | level | {"x": x}
 
 
-def _heat_map(figure: Figure, ax: Axes, by_layer: pd.DataFrame, label: str, **scale: Any) -> None:
-    layers = np.arange(by_layer.columns.min(), by_layer.columns.max() + 1)  # dense layers stay blank
-    extent = layers[0] - 0.5, layers[-1] + 0.5, -0.5, len(by_layer) - 0.5
-    image = ax.imshow(
-        by_layer.reindex(columns=layers), cmap="cividis", origin="lower", aspect="auto", extent=extent, **scale
-    )
-    figure.colorbar(image, ax=ax, label=label, format="{x:g}")  # our style would not render math text
-    whole_ticks(ax.xaxis)
-    ax.grid(False)
-    ax.set(xlabel="Layer")
+def _all_layers(by_layer: pd.DataFrame) -> pd.DataFrame:
+    return by_layer.reindex(columns=range(by_layer.columns.min(), by_layer.columns.max() + 1))  # dense ones stay blank

@@ -1,0 +1,1 @@
+"""Surprisal, lenses and probes over the checkpoints of a training run."""

@@ -1,0 +1,139 @@
+"""What is measured at each step, whether the model comes from a checkpoint or from a training loop."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from layerprobe import __version__, workers
+from layerprobe.analysis.dynamics.result import PROBE, DynamicsResult
+from layerprobe.analysis.lens.result import LOGIT, TUNED
+from layerprobe.analysis.lens.study import by_layer
+from layerprobe.analysis.lens.tasks import PairTask
+from layerprobe.analysis.lens.tuned import fit_lens
+from layerprobe.analysis.result import SCORE_COLUMNS, Frames, digest, run_record, stacked
+from layerprobe.analysis.sweep.jobs import protocol_of
+from layerprobe.analysis.sweep.study import sweep
+from layerprobe.data.examples import Examples, read_examples
+from layerprobe.data.pairs import read_pairs
+from layerprobe.errors import InputError, check_counts
+from layerprobe.hooks.capture import capture
+from layerprobe.hooks.keeping import Arrays, kept
+from layerprobe.hooks.model import Model
+from layerprobe.hooks.options import score_choices
+from layerprobe.hooks.tokens import encoded
+from layerprobe.texts import Text, as_string, check_texts, listed
+
+_SWEPT = ("accuracy", "balanced_accuracy", "auroc", "nll", "ece")
+
+
+@dataclass(eq=False)
+class Measures:
+    """The arguments that :func:`dynamics` and :class:`Recorder` share."""
+
+    pairs: Any = None
+    examples: Any = None
+    capturing: dict[str, Any] = field(default_factory=dict)
+    lens: bool = False
+    corpus: Iterable[Text] | None = None
+    lens_steps: int = 200
+    layers: Any = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        check_counts(10**6, lens_steps=self.lens_steps, seed=self.seed)
+        self.lens = self.lens or self.corpus is not None
+        if self.pairs is None and (self.examples is None or self.lens):
+            raise InputError("Got no pairs. Give some; only a sweep of labelled examples (--sweep) needs none.")
+        self.task = None if self.pairs is None else PairTask(read_pairs(self.pairs), self.seed)
+        self.layers = list(self.layers) if isinstance(self.layers, Iterable) else self.layers
+        if self.corpus is not None:
+            check_texts(corpus := listed(self.corpus))
+            self.corpus = corpus
+        if self.examples is not None:
+            self.examples = self.examples if isinstance(self.examples, Examples) else read_examples(self.examples)
+            protocol_of(self.examples, {"seed": self.seed})
+
+    def at(self, model: Model, store: str | Path | None) -> Frames:
+        frames, deep = {}, []
+        if self.task:
+            layers = model.checked_layers(self.layers)
+            with self.task.pairs.as_in_source():
+                frames = self.task.frames(score_choices(model, self.task.choices(model), store))
+            if self.lens:
+                deep.append(by_layer(model, self.task, layers, {LOGIT: {}}, store)["metrics"])
+            if self.corpus is not None:
+                deep.append(self._tuned(model, layers, store))
+        if self.examples is not None:
+            table, best = self._swept(model, store)
+            deep.append(table)
+            chosen = table[table.layer == best].drop(columns=["variant", "layer"])
+            chosen.loc[len(table)] = (PROBE, "layer", best, np.nan, np.nan)
+            frames["metrics"] = pd.concat([frames.get("metrics"), chosen])
+        return frames | ({"layers": pd.concat(deep)} if deep else {})
+
+    def result(self, records: dict[Any, Frames], settings: dict[str, Any]) -> DynamicsResult:
+        frames = {kind: own.astype({"step": "Int64"}) for kind, own in stacked(records, ["step"]).items()}
+        frames |= self.task.listing() if self.task else {}
+        run = run_record("dynamics", settings | self.settings, self.data_hash, [])
+        return DynamicsResult(frames.pop("metrics"), run, frames)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        swept = None if self.examples is None else self.examples.settings | self.capturing
+        tuned = None if self.corpus is None else self.lens_steps
+        own = {"sweep": swept, "lens": self.lens, "lens_steps": tuned, "layers": self.layers, "seed": self.seed}
+        return (self.task.pairs.settings if self.task else {}) | own
+
+    @cached_property
+    def data_hash(self) -> str:
+        pairs, own = self.task and self.task.pairs.rows.drop(columns=["file", "source"]).values.tolist(), self.examples
+        return digest([pairs, self.corpus, own and (own.texts, own.labels, own.groups, own.split, own.spans)])
+
+    def _tuned(self, model: Model, layers: tuple[int, ...], store: str | Path | None) -> pd.DataFrame:
+        assert self.task and self.corpus is not None
+        task, corpus, keys = self.task, self.corpus, [("match", "surprisal"), ("mismatch", "surprisal")]
+        keys += [("both", "gain"), ("both", "accuracy")]
+
+        def scores() -> np.ndarray:
+            translators = fit_lens(model, corpus, steps=self.lens_steps, seed=self.seed).translators(model)
+            return by_layer(model, task, layers, {TUNED: translators}, None)["metrics"][SCORE_COLUMNS[1:]].to_numpy()
+
+        names = [(TUNED, layer, *key) for layer in layers for key in keys]
+        return _table(names, self._once(model, store, TUNED, [*task.pairs.rows.match], scores))
+
+    def _swept(self, model: Model, store: str | Path | None) -> tuple[pd.DataFrame, int]:
+        own = self.examples
+        layers = model.checked_layers(-1 if self.capturing.get("site") == "ln_final" else self.layers)
+
+        def scores() -> np.ndarray:
+            with own.as_in_source():
+                result = sweep(
+                    capture(model, own, layers=layers, **self.capturing), own, controls=False, seed=self.seed
+                )
+            rows = result.table.set_index(["layer", "metric"]).loc[list(product(layers, _SWEPT)), SCORE_COLUMNS[1:]]
+            return np.vstack([rows, [result.best_layer] * 3])
+
+        found = self._once(model, store, PROBE, list(map(as_string, own.texts)), scores)
+        return _table([(PROBE, layer, PROBE, m) for layer, m in product(layers, _SWEPT)], found[:-1]), int(found[-1, 0])
+
+    def _once(self, model: Model, store: str | Path | None, job: str, texts: list[str], scores: Any) -> np.ndarray:
+        """The store keeps a job's few scores, not the gigabytes of activations or lenses behind them."""
+
+        def compute(missing: list[int]) -> Iterator[tuple[list[int], Arrays]]:
+            if missing and (found := scores()) is not None and workers.is_main():  # every rank has a part in it
+                yield missing, {"step_scores": found[None]}
+
+        tokens = [ids.tolist() for ids, _, _ in encoded(model, texts, chat=False)], model.tokenizer.chat_template
+        key = bytes.fromhex(digest([job, __version__, self.data_hash, self.settings, tokens]))
+        return kept(model, store, [key], ["step_scores"], 2**16, compute)("step_scores")[0]
+
+
+def _table(names: list[tuple[Any, ...]], scores: np.ndarray) -> pd.DataFrame:
+    rows = [(*name, *own) for name, own in zip(names, scores, strict=True)]
+    return pd.DataFrame(rows, columns=["variant", "layer", "condition", *SCORE_COLUMNS])

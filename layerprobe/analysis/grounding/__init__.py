@@ -1,0 +1,1 @@
+"""Small transformers trained on scenes and speech, to see when they link the two."""

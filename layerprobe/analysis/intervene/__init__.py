@@ -1,0 +1,1 @@
+"""Erasing and steering a concept, to see whether the model uses it."""

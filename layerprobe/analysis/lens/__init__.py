@@ -1,0 +1,1 @@
+"""Surprisal and multiple choice by layer, through the logit lens and a tuned lens."""

@@ -1,0 +1,1 @@
+"""A probe on each head or position of each layer."""

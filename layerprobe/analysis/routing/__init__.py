@@ -1,0 +1,1 @@
+"""Sampled expert routing in mixture-of-experts models."""

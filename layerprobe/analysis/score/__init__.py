@@ -1,0 +1,1 @@
+"""A saved probe, put to use on new texts."""

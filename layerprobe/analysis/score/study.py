@@ -1,0 +1,174 @@
+"""From raw texts to a saved probe's calibrated probabilities."""
+
+import re
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from layerprobe.analysis.metrics import Bins, Bootstrap
+from layerprobe.analysis.result import SCORE_COLUMNS, digest, run_record
+from layerprobe.analysis.score.result import ScoreResult
+from layerprobe.analysis.sweep.result import SweepResult
+from layerprobe.analysis.sweep.saved import SavedProbe
+from layerprobe.data.examples import Examples
+from layerprobe.errors import InputError, RowError, listing, renumbered
+from layerprobe.hooks.capture import capture
+from layerprobe.hooks.model import Model, load_model
+from layerprobe.hooks.tokens import Span, text_offsets
+from layerprobe.probes.splits import linked_groups
+from layerprobe.texts import Text, as_string, check_texts, content, listed
+
+_WORD = re.compile(r"(?:[^\W\u0300-\u0eff]|[\u0300-\u0eff])+|\S")
+_COLOURED = 300  # tokens of a text
+
+
+def score(
+    probe: SweepResult | str | Path,
+    texts: Any,
+    *,
+    model: Model | str | None = None,
+    highlight: int = 10,
+    truncate: bool = False,
+    store: str | Path | None = None,
+    **loading: Any,
+) -> ScoreResult:
+    """Run the model up to a saved probe's layer, and give that probe's calibrated predictions.
+
+    Args:
+        probe: A sweep's result, or its folder.
+        texts: One or more; or the result of :func:`read_examples`, whose labels are then scored too. A probe for
+            words gets each word of each text, unless examples bring their spans.
+        model: By default the one that the probe names. One that gives other states is refused.
+        highlight: How many of the texts to colour token by token.
+        truncate: Cut over-long texts, instead of refusing them.
+        store: A folder that keeps the activations.
+        loading: Arguments of :func:`load_model`, such as ``device``.
+    """
+    saved = probe.fitted if isinstance(probe, SweepResult) else SavedProbe.load(probe)
+    if saved is None:
+        raise InputError("Only a linear probe on unedited states from capture() is saved. Use result.probe() instead.")
+    known, examples = saved.settings, texts if isinstance(texts, Examples) else None
+    check_texts(
+        texts := examples.texts if examples is not None else [texts] if isinstance(texts, str) else listed(texts)
+    )
+    owners, spans = list(range(len(texts))), examples.spans if examples is not None else None
+    if known["spans"] and spans is None:
+        owners, spans = _flat([[word.span() for word in _WORD.finditer(content(text))] for text in texts])
+    elif spans and not known["spans"]:
+        raise InputError("This probe reads whole texts, and these examples are words or spans. Give whole texts.")
+    labels = _labels(examples, known["classes"]) if examples and len(examples.labels) == len(owners) else None
+
+    recorded = (
+        {"source": known["model"], "revision": known["revision"], "dtype": known["dtype"]}
+        if model is None
+        else {"source": model}
+    )
+    loaded = load_model(**recorded | {name: own for name, own in loading.items() if own}, lazy=True)
+    if known["layer"] >= loaded.n_layers:
+        raise InputError(f"This was fitted on layer {known['layer']} of {known['model']}, which {loaded.name} lacks.")
+    reading = {name: known[name] for name in ("site", "template", "chat", "max_length")}
+    read: Any = partial(capture, loaded, layers=known["layer"], truncate=truncate, store=store, **reading)
+    pooling, rows = known["pooling"], [texts[row] for row in owners]
+    with renumbered(owners):
+        position = int(pooling) if isinstance(pooling, str) and pooling[-1].isdigit() else pooling
+        outputs = saved.predict(loaded, acts := read(rows, position=position, spans=spans))
+
+    predictions = pd.DataFrame({"example": owners} | _columns(outputs, known["classes"]))
+    if examples is not None:
+        predictions.insert(1, "source", np.array(examples.table.numbers)[owners])
+    if labels is not None:
+        predictions["label"] = examples.labels  # type: ignore[union-attr]
+    if spans:
+        predictions["start"], predictions["stop"] = np.transpose(spans)
+        predictions["word"] = [content(text)[start:stop] for text, (start, stop) in zip(rows, spans, strict=True)]
+    predictions["text"] = list(map(as_string, rows))
+    frames = {"predictions": predictions}
+    if highlight > 0 and not isinstance(pooling, list):
+        per_token = lambda own, places: saved.predict(loaded, read(own, spans=places, truncate=True))  # noqa: E731
+        frames["tokens"] = _tokens(loaded, known, rows, spans, outputs, per_token, highlight)
+    notes = [f"{cut:,} texts were truncated."] if (cut := acts.settings["truncated"]) else []
+    run = run_record("score", known | loaded.settings() | {"n_texts": len(set(predictions.text))}, digest(rows), notes)
+    return ScoreResult(
+        _table(outputs, labels, known["classes"], linked_groups(len(rows), predictions.text)), run, frames
+    )
+
+
+def _flat(by_text: list[list[Span]]) -> tuple[list[int], list[Span]]:
+    return [row for row, own in enumerate(by_text) for _ in own], [span for own in by_text for span in own]
+
+
+def _labels(examples: Examples, classes: list[Any]) -> np.ndarray:
+    codes = {name: code for code, name in enumerate(classes)}
+    found = (
+        pd.Series(examples.labels).map(codes.get) if classes else pd.to_numeric(pd.Series(examples.labels), "coerce")
+    )
+    if found.isna().any():
+        remedy = f"It predicts {listing(classes) or 'numbers'}. Change or remove those rows, or score without labels."
+        raise RowError("A label that the probe does not know", np.flatnonzero(found.isna()), remedy)
+    return found.to_numpy(int if classes else float)
+
+
+def _columns(outputs: np.ndarray, classes: list[Any]) -> dict[str, Any]:
+    if not classes:
+        return {"predicted": outputs[:, 0]}
+    columns = {"predicted": pd.Series(classes).array.take(outputs.argmax(1)), "confidence": np.exp(outputs.max(1))}
+    return columns | {f"p_{name}": np.exp(outputs[:, code]) for code, name in enumerate(classes)}
+
+
+def _table(outputs: np.ndarray, labels: np.ndarray | None, classes: list[Any], groups: np.ndarray) -> pd.DataFrame:
+    bootstrap, rows = Bootstrap(groups, Bins(), 1000, 0), []
+    if classes:
+        shares = bootstrap.mean(outputs.argmax(1) == np.arange(len(classes))[:, None])
+        rows = [
+            (str(name), "share", *bootstrap.estimate("share", own)) for name, own in zip(classes, shares, strict=True)
+        ]
+    else:
+        rows = bootstrap.rows(("all",), {"mean": bootstrap.mean(outputs[:, 0])})
+    if labels is not None:
+        samples = (
+            bootstrap.score(outputs, labels, ranked=True) if classes else bootstrap.regression(outputs[:, 0], labels)
+        )
+        rows += bootstrap.rows(("all",), samples)
+    return pd.DataFrame(rows, columns=["predicted", *SCORE_COLUMNS])
+
+
+def _tokens(
+    model: Model,
+    known: dict[str, Any],
+    texts: list[Text],
+    spans: list[Span] | None,
+    outputs: np.ndarray,
+    per_token: Callable[[list[Text], list[Span]], np.ndarray],
+    count: int,
+) -> pd.DataFrame:
+    """Each piece of the first texts, with the probability of one class there. A probe for words has its own pieces."""
+    codes, classes = pd.factorize(pd.Series(map(as_string, texts)))[0], known["classes"]
+    firsts = np.unique(codes, return_index=True)[1][:count]
+    if spans:
+        rows = np.flatnonzero(codes < count)
+        owners, places, found = firsts[codes[rows]], [spans[row] for row in rows], outputs[rows]
+        shown = found.argmax(1)
+    else:
+        offsets = text_offsets(model, [texts[row] for row in firsts], known["template"], known["chat"])
+        distinct = (dict.fromkeys(map(tuple, own.tolist())) for own in offsets)  # a character may be several tokens
+        which, places = _flat([[(a, b) for a, b in own if a < b][:_COLOURED] for own in distinct])
+        owners = firsts[which]
+        found, shown = per_token([texts[row] for row in owners], places), outputs.argmax(1)[owners]
+    shown = np.ones_like(shown) if len(classes) == 2 else shown
+    values = found[np.arange(len(found)), shown]
+    columns = {"row": owners, "start": [a for a, _ in places], "stop": [b for _, b in places]}
+    columns |= (
+        {"shown": [str(classes[code]) for code in shown], "score": np.exp(values)} if classes else {"score": values}
+    )
+    wholes = {row: content(texts[row]) for row in firsts}
+    frame = pd.DataFrame(columns).sort_values(["row", "start"], kind="stable").drop_duplicates(["row", "start"])
+    ends = frame.groupby("row").stop.cummax().groupby(frame.row).shift(fill_value=0)
+    frame["before"] = [wholes[row][end:start] for row, end, start in zip(frame.row, ends, frame.start, strict=True)]
+    frame["token"] = [
+        wholes[row][a:b] for row, a, b in zip(frame.row, np.maximum(ends, frame.start), frame.stop, strict=True)
+    ]
+    return frame.reset_index(drop=True)

@@ -1,0 +1,1 @@
+"""The layer sweep: a probe at every layer, beside its controls."""

@@ -1,0 +1,45 @@
+"""A sweep's best probe, with all that it takes to go from raw text to its predictions."""
+
+from typing import Any, Self
+
+import numpy as np
+from jaxtyping import Float
+
+from layerprobe.analysis.fitted import Fitted, check_same_model
+from layerprobe.hooks.activations import Activations
+from layerprobe.probes.calibration import scaled
+from layerprobe.probes.crossfit import Fit
+from layerprobe.probes.estimators import margins_to_log_probabilities
+lazy from layerprobe.hooks.model import Model
+
+_KEPT = ("model", "revision", "dtype", "template", "chat", "max_length", "site", "spans")
+
+
+class SavedProbe(Fitted):
+    """``weights`` has ``coef`` and ``intercept``, for raw activations and before the ``temperature``."""
+
+    KIND = "probe"
+
+    @classmethod
+    def of(cls, acts: Activations, layer: Any, fit: Fit, run: dict[str, Any]) -> Self | None:
+        """None for an array, or for edited states, which no text alone leads to."""
+        if acts.signature is None:
+            return None
+        settings = {name: run["settings"][name] for name in _KEPT} | {"layer": layer, "classes": run["classes"]}
+        settings |= {"pooling": acts.settings["position"], "temperature": fit.temperature if run["classes"] else None}
+        weights = {"coef": fit.estimator.coef_, "intercept": fit.estimator.intercept_}
+        return cls(settings, weights | {"signature": acts.signature(f"{acts.site}.{layer}")})
+
+    def predict(self, model: Model, acts: Activations) -> Float[np.ndarray, "example output"]:
+        """Calibrated log-probabilities, or for a regression one column of values."""
+        assert acts.signature
+        layer = self.settings["layer"]
+        check_same_model(model, acts.signature(f"{acts.site}.{layer}"), self.weights["signature"], self.settings)
+        margins = acts.layer(layer).flatten(1).numpy() @ self.weights["coef"].T + self.weights["intercept"]
+        if not self.settings["classes"]:
+            return margins
+        logs = margins_to_log_probabilities(margins[:, 0] if margins.shape[1] == 1 else margins)
+        return scaled(logs, self.settings["temperature"])
+
+    def __repr__(self) -> str:
+        return f"SavedProbe({self.settings})"

@@ -1,0 +1,1 @@
+"""Probes fitted on one data set or layer, and tested on another."""

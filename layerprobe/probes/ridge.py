@@ -1,0 +1,80 @@
+"""Ridge regression, cross-validated along the whole path of penalties from one decomposition."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from layerprobe.errors import InputError
+
+ALPHAS = tuple(10 ** (power / 2) for power in range(-2, 13))
+
+Features = Float[Tensor, "example unit"]
+Targets = Float[Tensor, " example"]
+
+
+class Ridge(NamedTuple):
+    alpha: float
+    weights: Float[Tensor, " unit"]
+    intercept: float
+    out_of_fold: Targets
+
+
+def fit_ridge(features: Features, targets: Targets, folds: Int[Tensor, " example"], alphas: Sequence[float]) -> Ridge:
+    """Minimises ``|Xw + b - y|^2 + alpha |w|^2``, at the alpha of least out-of-fold squared error."""
+    if not len(alphas) or not all(0 < alpha < torch.inf for alpha in alphas):
+        raise InputError(f"Got alphas={list(alphas)}. Give one or more finite numbers above 0.")
+    device = "cpu" if features.is_mps else features.device  # X'X squares the condition number, so float64 it is
+    x, y = (part.to(device).to(torch.float64, copy=True) for part in (features, targets))
+    centre, level = x.mean(0), y.mean()
+    x, y, path = x.sub_(centre), y.sub_(level), y.new_tensor(alphas)
+    held = [folds.to(device) == fold for fold in folds.unique().tolist()]
+    has_small_folds = len(x) <= x.shape[1] or 2 * max(rows.sum() for rows in held) <= x.shape[1]
+    out_of_fold, weights = (_by_leverage if has_small_folds else _by_fold)(x, y, held, path)
+    best = int((out_of_fold - y[:, None]).square().sum(0).argmin())
+    chosen = weights[:, best]
+    return Ridge(float(alphas[best]), chosen, float(level - centre @ chosen), out_of_fold[:, best] + level)
+
+
+def _by_leverage(x: Features, y: Targets, held: list[Bool[Tensor, " example"]], path: Tensor) -> tuple[Tensor, Tensor]:
+    """One fit on all rows. Leaving a fold out multiplies its residuals by the inverse of its block of 1 - H."""
+    is_wide = len(x) <= x.shape[1]
+    spectrum, basis = torch.linalg.eigh(_gram(x.T if is_wide else x))
+    scores = basis * spectrum.clamp_min_(0).sqrt() if is_wide else x @ basis
+    damped = spectrum[:, None] + path
+    residuals = y[:, None] - scores @ ((y @ scores)[:, None] / damped)
+    out_of_fold = torch.empty_like(residuals)
+    for rows in held:
+        own = scores[rows]
+        unit = torch.eye(len(own)).to(own) - 1 / len(x)
+        for index, scale in enumerate(damped.rsqrt().T):
+            root = torch.linalg.cholesky(unit - _gram((own * scale).T))
+            out_of_fold[rows, index] = y[rows] - torch.cholesky_solve(residuals[rows, index, None], root)[:, 0]
+    return out_of_fold, x.T @ residuals / path
+
+
+def _by_fold(x: Features, y: Targets, held: list[Bool[Tensor, " example"]], path: Tensor) -> tuple[Tensor, Tensor]:
+    """With many rows that block is larger than X'X. So each fold's X'X is the whole less its own, decomposed once."""
+
+    def solutions(gram: Tensor, moments: Tensor) -> Float[Tensor, "unit alpha"]:
+        spectrum, basis = torch.linalg.eigh(gram)
+        return basis @ ((moments @ basis)[:, None] / (spectrum.clamp_min(0)[:, None] + path))
+
+    def parts() -> Iterator[Tensor]:
+        return (x[rows] for rows in held)
+
+    grams, moments, out_of_fold = list(map(_gram, parts())), y @ x, y.new_empty(len(y), len(path))
+    whole = sum(grams[1:], grams[0])
+    for rows, own, gram in zip(held, parts(), grams, strict=True):
+        rest = len(x) - len(own)
+        centre, level = -own.sum(0) / rest, -y[rows].sum() / rest  # of the other rows, as all sum to zero
+        weights = solutions(whole - gram - rest * centre.outer(centre), moments - y[rows] @ own - rest * level * centre)
+        out_of_fold[rows] = own @ weights + (level - centre @ weights)
+    return out_of_fold, solutions(whole, moments)
+
+
+def _gram(x: Features) -> Float[Tensor, "unit unit"]:
+    """numpy sees that X'X is symmetric, and computes half of it."""
+    return torch.from_numpy((own := x.numpy()).T @ own) if x.is_cpu else x.T @ x
