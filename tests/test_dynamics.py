@@ -268,7 +268,7 @@ def test_a_recorder_disturbs_nothing_and_resumes(tmp_path):
     assert lp.load_result(tmp_path).table.step.unique().tolist() == [0, 10, 15]
 
 
-SMALL = {"seeds": 1, "steps": 300, "depth": 2, "width": 64, "lens_steps": 5}
+SMALL = {"seeds": 1, "steps": 600, "depth": 2, "width": 64, "lens_steps": 5}
 
 
 def gains(result):
@@ -278,20 +278,20 @@ def gains(result):
 def test_a_planted_link_is_learnt(tmp_path):
     result = lp.grounding(lp.planted_episodes(0.8, 20_000, nouns=10), **SMALL)
     assert result.ideal["gain"] == pytest.approx(np.log(0.82 / 0.02))
-    assert abs(gains(result)[0]) < 0.1 and gains(result)[300] > 0.8 * result.ideal["gain"]
-    wide = result.predictions.query("step == 300").pivot(index="noun", columns="condition", values="surprisal")
+    assert abs(gains(result)[0]) < 0.1 and gains(result)[600] > 0.8 * result.ideal["gain"]
+    wide = result.predictions.query("step == 600").pivot(index="noun", columns="condition", values="surprisal")
     by_noun, counts = wide.mismatch - wide.match, np.log1p(result.frame("nouns").set_index("noun").cooccurrences)
-    assert by_noun.mean() == pytest.approx(gains(result)[300])
-    assert value(result.table, "cooccurrence_r2", step=300) == pytest.approx(by_noun.corr(counts) ** 2)
-    assert value(result.table, "slope", step=300) == pytest.approx(by_noun.cov(counts) / counts.var())
-    assert result.layers.query("variant == 'tuned lens'").step.unique().tolist() == [60, 180, 300]
+    assert by_noun.mean() == pytest.approx(gains(result)[600])
+    assert value(result.table, "cooccurrence_r2", step=600) == pytest.approx(by_noun.corr(counts) ** 2)
+    assert value(result.table, "slope", step=600) == pytest.approx(by_noun.cov(counts) / counts.var())
+    assert result.layers.query("variant == 'tuned lens'").step.unique().tolist() == [120, 360, 600]
     assert "replicates no finding" in lp.load_result(result.save(tmp_path).parent).summary()
 
 
 def test_no_link_gives_no_gain():
     result = lp.grounding(lp.planted_episodes(0, 20_000, nouns=10), **SMALL)
     assert gains(result).abs().max() < 0.1
-    assert value(result.table, "surprisal", step=300, condition="match") == pytest.approx(np.log(10), abs=0.2)
+    assert value(result.table, "surprisal", step=600, condition="match") == pytest.approx(np.log(10), abs=0.2)
 
 
 def test_the_generated_corpus_is_as_described():
@@ -330,6 +330,6 @@ def test_a_users_episodes_are_tested_on_held_out_ones(cli, tmp_path):
     with pytest.raises(lp.InputError, match="Cannot test 'zebra'"):
         episodes.split([*nouns, "zebra"], 0)
     table.to_csv(tmp_path / "talk.csv", index=False)
-    small = "--seeds", 1, "--steps", 300, "--depth", 1, "--nouns", ",".join(nouns)
+    small = "--seeds", 1, "--steps", 600, "--depth", 1, "--nouns", ",".join(nouns)
     assert cli("grounding", tmp_path / "talk.csv", *small, "--out", tmp_path / "out")[0] == 0
-    assert gains(lp.load_result(tmp_path / "out"))[300] > 2
+    assert gains(lp.load_result(tmp_path / "out"))[600] > 2

@@ -306,7 +306,7 @@ def test_a_router_with_another_rule_or_none_is_refused(granite):
     [
         ({"temperatures": [-1]}, "0 or above"),
         ({"layers": [0]}, "Layer 0 .* has no experts"),
-        ({"repeats": 0}, "whole numbers"),
+        ({"repeats": 0}, "whole number from 1"),
         ({"repeats": 10**6}, "limit is 100,000,000"),
         ({"score": "vibes"}, "Unknown score"),
         ({"score": "vocabulary", "mc_samples": 2}, "score by 'letter'"),

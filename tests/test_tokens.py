@@ -27,13 +27,13 @@ def test_a_template_leaves_other_braces_alone(llama):
 @pytest.mark.parametrize("options", [{}, {"template": "Say: {text}!"}, {"chat": True, "template": "Say: {text}"}])
 def test_spans_follow_characters_wherever_a_word_splits(llama, options):
     text = "unbelievable , unbelievable"
-    tokens = tokenize(llama, [text] * 3, [(0, 12), (13, 14), (15, 27)], **options)
+    tokens = tokenize(llama, [text] * 3, "mean", spans=[(0, 12), (13, 14), (15, 27)], **options)
     assert [word.strip() for word in probed(llama, tokens)] == text.split()
     assert tokens.spans[0][1] <= tokens.spans[1][0] < tokens.spans[2][0]
 
 
 def test_a_span_never_lands_in_the_chat_template(llama):
-    tokens = tokenize(llama, ["ant", "us"], [(0, 3), (0, 2)], chat=True)
+    tokens = tokenize(llama, ["ant", "us"], "mean", spans=[(0, 3), (0, 2)], chat=True)
     assert [llama.tokenizer.decode(ids[:start]) for ids, (start, _) in zip(tokens.ids, tokens.spans, strict=True)] == [
         "<s>[user]"
     ] * 2

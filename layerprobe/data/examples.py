@@ -190,8 +190,11 @@ def _spans(table: Table, names: Sequence[str], texts: list[Any]) -> list[tuple[i
 def _only(table: Table, role: str, names: Sequence[str], fits: Callable[[list[Any]], bool], taken: set[str]) -> str:
     free = [name for name in table.columns if name not in taken]
     found = [name for name in free if name in names] or [name for name in free if fits(table.columns[name])]
-    if any(name not in names and name in {plain_name(cell) for cell in table.columns[name]} for name in found):
-        raise InputError(f"{table.name} seems to have no header: its first row looks like data. Add one.")
+    guessed = [name for name in found if name not in names]
+    if any(len(name.split()) > 3 or name in set(map(plain_name, table.columns[name])) for name in guessed):
+        raise InputError(
+            f"{table.name} seems to have no header: its first row looks like data. Add one, or name the {role} column."
+        )
     if len(found) != 1:
         raise InputError(
             f"Cannot tell which column of {table.name} holds the {role}. "

@@ -183,7 +183,8 @@ def _from_grid(name: str, grid: Grid, unit: str, expected: Collection[str], head
     _check_rows(name, len(grid))
     width = Counter(filled(cells) for _, cells in grid[-200:]).most_common(1)[0][0]
     # A title mostly fills fewer cells than a row of data; a header may lack one, above an index.
-    wide = [row for row, (_, cells) in enumerate(grid[:200]) if filled(cells) >= min(width, max(2, width - 1))] or [0]
+    counts = (filled(cells) + (len(cells) == width == 2 and is_empty(cells[0])) for _, cells in grid[:200])
+    wide = [row for row, count in enumerate(counts) if count >= min(width, max(2, width - 1))] or [0]
     hits = dict(enumerate(_hits(grid, expected)))
     # One known name is enough to pass over a title with a separator in it, but not over rows of data.
     start = max((row for row in wide if row in wide[:2] or hits.get(row, 0) > 1), key=lambda row: hits.get(row, 0))

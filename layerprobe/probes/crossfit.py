@@ -110,7 +110,7 @@ def _logistic(probe: LogisticProbe, train: Tensor, test: Tensor, labels: Codes, 
         log_probabilities(margins).numpy(),
         labels,
         counted.numpy(),
-        estimator=LinearProbe().with_weights(own[:, :-1], own[:, -1], np.unique(labels)),
+        estimator=LogisticProbe().with_weights(own[:, :-1], own[:, -1], np.unique(labels)),
         C=first.C,
         converged=all(part.converged for part in parts),
     )

@@ -30,4 +30,6 @@ def fit_eraser(states: Float[np.ndarray, "example unit"], labels: Codes) -> Eras
     covariance, means = ledoit_wolf(standardised, assume_centered=True)[0], class_means(standardised, labels)
     span = orth((means[1:] - means[0]).T, 1e-6)
     pulled = solve(covariance + 1e-6 * np.eye(len(centre)), span, assume_a="pos")
-    return Eraser(span.T * spread, np.linalg.solve(span.T @ pulled, pulled.T) / spread, centre)
+    direction, reader = np.zeros((2, len(means) - 1, len(centre)))  # rows stay zero where class means coincide
+    direction[: span.shape[1]], reader[: span.shape[1]] = span.T, np.linalg.solve(span.T @ pulled, pulled.T)
+    return Eraser(direction * spread, reader / spread, centre)

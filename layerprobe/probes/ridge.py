@@ -42,7 +42,8 @@ def _by_leverage(x: Features, y: Targets, held: list[Bool[Tensor, " example"]], 
     """One fit on all rows. Leaving a fold out multiplies its residuals by the inverse of its block of 1 - H."""
     is_wide = len(x) <= x.shape[1]
     spectrum, basis = torch.linalg.eigh(_gram(x.T if is_wide else x))
-    scores = basis * spectrum.clamp_min_(0).sqrt() if is_wide else x @ basis
+    spectrum[spectrum < 1e-14 * spectrum[-1]] = 0  # such as the mode that centring took
+    scores = basis * spectrum.sqrt() if is_wide else x @ basis
     damped = spectrum[:, None] + path
     residuals = y[:, None] - scores @ ((y @ scores)[:, None] / damped)
     out_of_fold = torch.empty_like(residuals)

@@ -62,7 +62,7 @@ def routing(
         bins: How many confidence bins ECE has.
         store: A folder that keeps each finished pass, so that an interrupted study resumes.
     """
-    check_counts(repeats=repeats, mc_samples=mc_samples, seed=seed)
+    check_counts(MAX_SCORES, repeats=repeats, mc_samples=mc_samples, seed=seed)
     if score == "vocabulary" and mc_samples > 1:
         raise InputError("Only the options' probabilities are kept to average. With mc_samples, score by 'letter'.")
     questions, shots = _as_questions(questions), None if shots is None else _as_questions(shots, limit=SHOTS, seed=seed)
