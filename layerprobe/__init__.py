@@ -52,6 +52,7 @@ lazy from layerprobe.data.questions import read_questions as read_questions
 lazy from layerprobe.data.quiz import read_quiz as read_quiz
 lazy from layerprobe.data.samples import cities as cities
 lazy from layerprobe.data.samples import city_facts as city_facts
+lazy from layerprobe.data.samples import city_latitudes as city_latitudes
 lazy from layerprobe.data.samples import city_questions as city_questions
 lazy from layerprobe.data.samples.planted import planted_episodes as planted_episodes
 lazy from layerprobe.errors import InputError as InputError

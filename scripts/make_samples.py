@@ -40,7 +40,7 @@ def large_cities():
         if unique and plain and code not in LEFT_OUT and taken[code] < PER_COUNTRY:
             taken[code] += 1
             article = country.startswith(WITH_ARTICLE) or country == "Netherlands"
-            yield name, "the " * article + country
+            yield name, "the " * article + country, town["latitude"]
 
 
 def wrong_countries(countries, chance):
@@ -58,7 +58,9 @@ def write(name, header, rows):
 
 def main():
     chance = random.Random(0)
-    cities = list(large_cities())[:CITIES]
+    known = list(large_cities())[:FACTS]
+    write("city_latitudes.csv", ("city", "latitude"), [(city, round(latitude, 1)) for city, _, latitude in known])
+    cities = [(city, country) for city, country, _ in known[:CITIES]]
     wrong = wrong_countries([country for _, country in cities], chance)
     statements = [
         (f"The city of {city} is in {named}.", str(named == country).lower(), city, named)
@@ -81,7 +83,7 @@ def main():
             city,
             "country",
         )
-        for city, country in list(large_cities())[:FACTS]
+        for city, country, _ in known
     ]
     write("city_facts.csv", ("question", "answer", "subject", "property"), facts)
 

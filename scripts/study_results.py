@@ -1,4 +1,4 @@
-"""Runs the confidence and pathways studies behind docs/results, and keeps the files that hold no question."""
+"""Runs the studies behind docs/results, and keeps the files that hold no row of their data."""
 
 import argparse
 import shutil
@@ -10,6 +10,7 @@ import layerprobe as lp
 from layerprobe.workers import is_main
 
 RESULTS = Path(__file__).parents[1] / "docs/results"
+STORE, TREEBANK = "out/store", "ud_english_ewt/en_ewt-ud-dev.conllu"
 ALL = ["logits", "verbal", "zero_shot", "sampling", "probe", "lora", "lora_prompt", "layer_probe"]
 TRIVIA = ["triviaqa/evouna_TQ.json", "triviaqa/triviaqa_test.jsonl"]
 OTHERS = ["nq_open/NQ-open.dev.jsonl", "popqa/popqa_question_answer.jsonl", "hotpotqa/hotpot_dev_v1_simplified.json"]
@@ -62,6 +63,48 @@ def pathways(size, counts, run, data):
     yield f"pathways-{size}", run(size, sets, lp.pathways, draws=3)
 
 
+def grounding(run, data):
+    yield "grounding", lp.grounding()
+    yield "grounding-no-link", lp.grounding(lp.planted_episodes(link=0), lens_steps=1)
+
+
+def blimp(run, data):
+    pairs = lp.read_pairs(sorted(data.glob("blimp/*.jsonl")), limit=600)
+    corpus = list(dict.fromkeys(lp.read_examples(data / TREEBANK).texts))
+    yield "lens-blimp", lp.lens("openai-community/gpt2", pairs, corpus=corpus, lens_steps=40, store=STORE)
+
+
+def parts_of_speech(run, data):
+    words, model = lp.read_examples(data / TREEBANK), lp.load_model("google-bert/bert-base-cased", lazy=True)
+    trained, untrained = (lp.capture(own, words, position="mean", store=STORE) for own in (model, lp.untrained(model)))
+    yield "sweep-upos", lp.sweep(trained, words, selectivity=True, mdl=True, untrained=untrained)
+
+
+def truth(run, data):
+    model = lp.load_model("HuggingFaceTB/SmolLM2-360M-Instruct", lazy=True)
+    sets = {name: lp.read_examples(data / f"true_false/{name}.csv", group="city") for name in ("cities", "neg_cities")}
+    heads = lp.capture(model, sets["cities"], site=["resid_post", "z"], store=STORE)["z"]
+    yield (
+        "transfer-cities",
+        lp.transfer({name: (lp.capture(model, own, store=STORE), own) for name, own in sets.items()}),
+    )
+    yield "heads-cities", lp.locate(heads, sets["cities"])
+    places = lp.city_latitudes()
+    yield (
+        "sweep-latitude",
+        lp.sweep(lp.capture(model, places, template="The city of {text}", store=STORE), places, probe="ridge"),
+    )
+
+
+def sentiment(run, data):
+    reviews, options = lp.read_examples(data / "sst2/train.tsv", limit=600), {0: "negative", 1: "positive"}
+    template = 'Review: "{text}"\nThe sentiment of this review is'
+    yield (
+        "intervene-sst2",
+        run("360M", reviews, lp.intervene, options=options, template=template, layers=range(1, 32, 2)),
+    )
+
+
 STUDIES = {
     "triviaqa": trivia,
     "mmlu-mc": partial(mmlu, "mc"),
@@ -69,7 +112,12 @@ STUDIES = {
     "curves-135M": partial(curves, "135M"),
     "curves-360M": partial(curves, "360M"),
     "pathways-135M": partial(pathways, "135M", [1800, 1200, 1800, 3610, 500]),
-    "pathways-360M": partial(pathways, "360M", [1300, 600, 1400, 2000, 500]),
+    "pathways-360M": partial(pathways, "360M", [1300, 1000, 1400, 2000, 500]),
+    "grounding": grounding,
+    "blimp": blimp,
+    "upos": parts_of_speech,
+    "truth": truth,
+    "sst2": sentiment,
 }
 
 
@@ -82,7 +130,7 @@ def main():
 
     def run(size, quiz, study=lp.confidence, **settings):
         model = lp.load_model(f"HuggingFaceTB/SmolLM2-{size}-Instruct", dtype=options.dtype, lazy=True)
-        return study(model, quiz, store="out/store", **settings)
+        return study(model, quiz, store=STORE, **settings)
 
     for study in options.studies:
         for name, result in STUDIES[study](run, options.data):

@@ -247,11 +247,10 @@ def test_erasure_and_steering_matter_only_where_the_model_reads_the_concept(tmp_
     result = lp.load_result(lp.intervene(copying_model(), rows, options).save(tmp_path).parent)
     assert scores(result, "auroc", "no edit") == 1 and scores(result, "target_probability", "no edit") < 0.2
     erased, steered = scores(result, "auroc", "erased"), scores(result, "target_probability", "steered")
-    assert (
-        erased[0] == 1
-        and (abs(erased[1:] - 0.5) < 0.12).all()
-        and scores(result, "auroc", "erased at random").min() > 0.95
-    )
+    assert erased[0] == 1 and erased[1:].max() < 0.6 and scores(result, "auroc", "erased at random").min() > 0.95
+    odds = result.predictions.assign(odds=np.log(result.predictions.p_1 / result.predictions.p_0))
+    gaps = odds.query("variant == 'erased'").groupby(["layer", "label"]).odds.mean().unstack().diff(axis=1)[1]
+    assert gaps[1:].abs().max() < 0.05 * gaps[0]  # erasure equates the means; skew can still move the AUROC
     assert (
         steered[0] < 0.2
         and steered[1:].min() > 0.8
@@ -259,7 +258,7 @@ def test_erasure_and_steering_matter_only_where_the_model_reads_the_concept(tmp_
     )
     assert "random direction at layers 1-3" in result.summary()
     everywhere = lp.intervene(copying_model(), rows, options, position="mean", layers=0)
-    assert abs(scores(everywhere, "auroc", "erased") - 0.5) < 0.25
+    assert scores(everywhere, "auroc", "erased") < 0.7
 
 
 def test_the_intervene_command(cli, llama_folder, tmp_path):

@@ -13,10 +13,11 @@ from layerprobe.kernels import full_precision
 from layerprobe.probes.solver import Design, log_probabilities, solve
 
 CS = (1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0, 100.0)
-# Weak penalties take most of the iterations and seldom win. So all are solved until they can be ranked,
-# and only the two best until they are exact.
-_ROUGH, _EXACT = 2e-2, 1.5e-5
-_FINALISTS = 2
+# How far a step may still move the margins. Penalties are solved until they can be ranked, the best and any close
+# runner-up until their folds can fix a temperature, and their fits on all rows until they are exact.
+_ROUGH, _FINE, _EXACT = 2e-2, 3e-4, 1.5e-5
+_CLOSE = 1.05
+_WAVE = 2**22  # multiplications in a product. Smaller problems take several penalties at once, to share the overhead
 
 
 class Chosen(NamedTuple):
@@ -45,7 +46,7 @@ def fit_logistic(
     design, rows = Design.of(features.flatten(0, 1)), training_rows(folds) * counted
     probes, fits, examples = len(features), len(rows), torch.arange(len(labels), device=labels.device)
 
-    def solved(Cs: list[float], rows: Tensor, start: Tensor, tolerance: float) -> tuple[Tensor, ...]:
+    def solved(Cs: list[float], rows: Tensor, start: Tensor, tolerances: list[float]) -> tuple[Tensor, ...]:
         def columns(tensor: Tensor) -> Tensor:  # [probe, fit, C, ...] to [design, column, ...]
             return tensor.reshape(len(design.features), -1, *tensor.shape[3:])
 
@@ -55,24 +56,36 @@ def fit_logistic(
             columns(repeat(rows, "fit example -> probe fit C example", probe=probes, C=len(Cs))),
             columns(repeat(features.new_tensor(Cs), "C -> probe fit C", probe=probes, fit=fits)),
             columns(start),
-            tolerance,
+            columns(repeat(features.new_tensor(tolerances), "fit -> probe fit C", probe=probes, C=len(Cs))),
         )
         margins = design.margins(weights).view(*start.shape[:4], -1)[:, folds, :, :, examples]
         out_of_fold = log_probabilities(rearrange(margins, "example probe C output -> probe C output example"))
         loss = -(out_of_fold[:, :, examples, labels] * counted).mean((0, 2))
         return weights.view_as(start), out_of_fold, loss, converged.view(start.shape[:3])
 
-    classes, Cs = int(labels.max()) + 1, [float(C) for C in Cs]
+    classes, Cs = int(labels.max()) + 1, sorted(map(float, Cs))
     if not Cs or not all(0 < C < torch.inf for C in Cs):
         raise InputError(f"Got Cs={Cs}. Give one or more finite numbers above 0.")
     weights = features.new_zeros(probes, fits, len(Cs), classes if classes > 2 else 1, features.shape[-1] + 1)
-    if len(Cs) > _FINALISTS:
+    if len(Cs) > 1:
+        # Weak penalties take most of the iterations and seldom win, so the path ends once the loss has turned.
         folds_only = torch.cat([rows[:-1], 0 * rows[-1:]])  # the fit on all rows has no say in the ranking
-        weights, _, loss, _ = solved(Cs, folds_only, weights, _ROUGH)
+        wave, losses = (
+            max(1, _WAVE // (weights[:, 0, 0].numel() * len(labels))),
+            features.new_full([len(Cs)], torch.inf),
+        )
+        for first in range(0, len(Cs), wave):
+            own = slice(first, first + wave)
+            start = weights[:, :, max(0, first - 1), None].expand_as(weights[:, :, own])
+            weights[:, :, own], _, losses[own], _ = solved(Cs[own], folds_only, start, [_ROUGH] * fits)
+            if losses[own][-1] > _CLOSE * losses.min():
+                break
         if features.shape[1] == 1:
             weights[:, -1] = weights[:, :-1].mean(1)
-        finalists = loss.argsort(stable=True)[:_FINALISTS].tolist()
+        finalists = [
+            index for index in losses.argsort(stable=True)[:2].tolist() if losses[index] <= _CLOSE * losses.min()
+        ]
         Cs, weights = [Cs[index] for index in finalists], weights[:, :, finalists]
-    weights, out_of_fold, loss, converged = solved(Cs, rows, weights, _EXACT)
+    weights, out_of_fold, loss, converged = solved(Cs, rows, weights, [_FINE] * (fits - 1) + [_EXACT])
     best = int(loss.argmin())
     return Chosen(Cs[best], weights[:, -1, best], out_of_fold[:, best], bool(converged[:, :, best].all()))

@@ -77,7 +77,7 @@ def solve(
     rows: Float[Tensor, "design column example"],
     inverse_penalties: Float[Tensor, "design column"],
     start: Weights,
-    tolerance: float,
+    tolerance: Float[Tensor, "design column"],
 ) -> tuple[Weights, Bool[Tensor, "design column"]]:
     """The weights, and which columns converged: two steps running moved the margins by under ``tolerance``."""
     outputs, units = start.shape[2:]
@@ -109,8 +109,8 @@ def solve(
         if not unfinished.all():  # go on without the columns that have converged in every design
             solution[:, active], converged[:, active] = weights, calm >= 2
             active = active[unfinished]
-            state = weights, margins, residuals, step, previous, calm, rows, penalty, ridge
-            weights, margins, residuals, step, previous, calm, rows, penalty, ridge = (
+            state = weights, margins, residuals, step, previous, calm, rows, penalty, ridge, tolerance
+            weights, margins, residuals, step, previous, calm, rows, penalty, ridge, tolerance = (
                 part[:, unfinished] for part in state
             )
             if not len(active):

@@ -22,3 +22,8 @@ def city_questions(limit: int | None = None, seed: int = 0) -> Questions:
 def city_facts(limit: int | None = None, seed: int = 0) -> Quiz:
     """1,200 open questions on which country a large city is in, with the city as their subject."""
     return read_quiz(CITIES.with_name("city_facts.csv"), limit=limit, seed=seed)
+
+
+def city_latitudes(limit: int | None = None, seed: int = 0) -> Examples:
+    """The names of 1,200 large cities, labelled with their latitude in degrees."""
+    return read_examples(CITIES.with_name("city_latitudes.csv"), text="city", label="latitude", limit=limit, seed=seed)
