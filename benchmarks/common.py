@@ -1,6 +1,8 @@
 """What the benchmarks share: their inputs, a stopwatch, and a description of the machine."""
 
 import argparse
+import ctypes
+import gc
 import os
 import platform
 import re
@@ -8,9 +10,13 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
 import psutil
 import torch
@@ -19,7 +25,8 @@ import transformers
 import layerprobe as lp
 from layerprobe.kernels import linear
 
-MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+SMOL, GPT2, BERT = "HuggingFaceTB/SmolLM2-360M-Instruct", "distilbert/distilgpt2", "google-bert/bert-base-cased"
+TREEBANK = "ud_english_ewt/en_ewt-ud-dev.conllu"
 SHAPES_7B = {
     "llama": {},  # the defaults are Llama-2-7B's
     "granitemoe": {  # OLMoE-1B-7B's
@@ -35,17 +42,68 @@ SHAPES_7B = {
 LAYERPROBE = Path(sys.executable).with_name("layerprobe")
 
 
-def parser(description, gpu=True):
+class Measured(NamedTuple):
+    """A peer that does only a share of its work returns one itself, with the seconds that the whole would take."""
+
+    seconds: float
+    outcome: object
+    memory: float = np.nan
+
+
+def largest_difference(ours, theirs):
+    return float(np.abs(np.asarray(ours) - np.asarray(theirs)).max())
+
+
+@dataclass
+class Case:
+    feature: str
+    input: str
+    ours: object
+    peers: dict  # each takes a batch size
+    command: list | None = None
+    gap: object = largest_difference
+    flops: float | None = None  # in the matrix products that no method can avoid
+    batched: bool = True
+
+
+@dataclass
+class Bench:
+    data: Path
+    scale: int
+    gpu: bool
+    scratch: Path
+    store: str
+
+    def model(self, name, family="llama"):
+        return _model(family if self.gpu else name, self.gpu)
+
+    def file(self, columns):
+        pd.DataFrame(columns).to_csv(path := self.scratch / "input.csv", index=False)
+        return path
+
+    def command(self, name, *arguments):
+        with suppress(OSError):
+            (self.scratch / name).mkdir()
+        return [name, *arguments, *(() if name == "capture" else ("--out", self.scratch / name))]
+
+
+@lru_cache(1)
+def _model(name, gpu):
+    model = random_7b(name) if gpu else lp.load_model(name, device="cpu")
+    model.tokenizer.pad_token = model.tokenizer.pad_token or model.tokenizer.eos_token
+    lp.capture(model, lp.cities().texts[:32], site="z" if name == GPT2 else "resid_post")  # to warm up
+    return model
+
+
+def parser(description):
     arguments = argparse.ArgumentParser(description=description)
     arguments.add_argument("data", type=Path, help="the folder of public data sets, as in docs/performance.md")
-    if gpu:
-        arguments.add_argument("--gpu", action="store_true", help="run a random model of 7B shape in bfloat16 on CUDA")
     return arguments
 
 
 def random_7b(family="llama"):
     """With the tokenizer of our small model. Speed hardly depends on the weights."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
     config = transformers.AutoConfig.for_model(family, vocab_size=len(tokenizer), **SHAPES_7B[family])
     torch.manual_seed(0)
     with torch.device("cuda"):
@@ -53,19 +111,36 @@ def random_7b(family="llama"):
     return lp.load_model(module.eval(), tokenizer=tokenizer)
 
 
-def at_best_batch(model, work):
-    """``work(batch size)``, timed. On a GPU the size matters, so the best of several counts, after a run to warm up."""
-    sizes = (32,) if model.device.type == "cpu" else (128, 32, 128, 512)
-    runs = []
-    for size in sizes:
-        with suppress(torch.OutOfMemoryError):
-            runs.append(timed(work, size))
-    return min(runs, key=lambda run: run[0])
+def measured(work, *args):
+    """Memory is the peak of this process and its children, with shared pages once; on a GPU, the device's."""
+    gc.collect()
+    with suppress(OSError, AttributeError):
+        ctypes.CDLL("libc.so.6").malloc_trim(0)  # or the last contender's freed memory would count
+    if torch.cuda.is_initialized():
+        torch.cuda.reset_peak_memory_stats()
+    with watching(psutil.Process()) as peaks:
+        seconds, outcome = timed(work, *args)
+    found = outcome if isinstance(outcome, Measured) else Measured(seconds, outcome)
+    return found._replace(
+        memory=(torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else max(peaks)) / 1e9
+    )
 
 
-def warm(model, work):
-    """``work()``, timed. On a GPU it runs twice, as the peers do."""
-    return [timed(work) for _ in range(1 if model.device.type == "cpu" else 2)][-1]
+@contextmanager
+def watching(process):
+    finished, peaks = threading.Event(), [process.memory_info().rss]
+
+    def watch():
+        while not finished.wait(0.25):
+            with suppress(psutil.Error):
+                family = [process, *process.children(recursive=True)]
+                peaks.append(
+                    sum(own.memory_full_info().pss for own in family) if family[1:] else process.memory_info().rss
+                )
+
+    threading.Thread(target=watch, daemon=True).start()
+    yield peaks
+    finished.set()
 
 
 def timed(work, *args, **kwargs):
@@ -78,30 +153,34 @@ def timed(work, *args, **kwargs):
 
 def timed_process(*command, **variables):
     """The seconds, peak GB and output of a command. Memory counts its worker processes, and shared pages once."""
-    start, finished = time.perf_counter(), threading.Event()
+    start = time.perf_counter()
     job = psutil.Popen(list(map(str, command)), env=os.environ | variables, stdout=subprocess.PIPE, text=True)
-    peaks = []
-
-    def watch():
-        while not finished.wait(0.5):
-            with suppress(psutil.Error):
-                if children := job.children(recursive=True):
-                    peaks.append(sum(part.memory_full_info().pss for part in (job, *children)))
-
-    threading.Thread(target=watch).start()
-    output = job.stdout.read()
-    _, status, usage = os.wait4(job.pid, 0)
-    finished.set()
-    assert status == 0, command
-    return time.perf_counter() - start, max([usage.ru_maxrss * 1024, *peaks]) / 1e9, output.strip()
+    with watching(job) as peaks:
+        output = job.stdout.read()
+    assert job.wait() == 0, command
+    return time.perf_counter() - start, max(peaks[1:] or peaks) / 1e9, output.strip()
 
 
-def peak_flops(model):
+def peak_flops(gpu):
     """The best matrix-product rate of either kernel, on large operands."""
-    size = 2048 if model.device.type == "cpu" else 8192
-    inputs, weight = torch.randn(2, size, size, device=model.device, dtype=model.dtype)
+    size, place = (8192, {"device": "cuda", "dtype": torch.bfloat16}) if gpu else (2048, {})
+    inputs, weight = torch.randn(2, size, size, **place)
     kernels = (linear, torch.nn.functional.linear)
-    return 2 * size**3 / min(timed(kernel, inputs, weight)[0] for kernel in kernels for _ in range(20))
+    return 2 * size**3 / min(timed(kernel, inputs, weight)[0] for kernel in kernels for _ in range(10))
+
+
+def product_flops(model, sequences, head=0):
+    """Of the linear layers, on each distinct prefix once. An encoder can share none."""
+    weights = sum(weight.numel() for weight in model.blocks.parameters() if weight.ndim == 2)
+    weights += head * model.config.hidden_size * model.config.vocab_size
+    prefixes = {hash(tuple(ids[: end + 1])) for ids in sequences for end in range(len(ids))}
+    return 2 * weights * (len(prefixes) if model.module.can_generate() else sum(map(len, sequences)))
+
+
+def sorted_batches(sequences, size):
+    """Every peer gets its rows sorted by length, which is its best case. Returns them, and the order that undoes it."""
+    order = np.argsort(list(map(len, sequences)), kind="stable")
+    return np.split(order, range(size, len(order), size)), order.argsort()
 
 
 def describe_machine():
@@ -114,12 +193,3 @@ def describe_machine():
 
 def show(rows):
     print(pd.DataFrame(rows).to_string(index=False, float_format="{:.3g}".format), flush=True)
-
-
-def cities(data):
-    return lp.read_examples(data / "true_false/cities.csv", group="city")
-
-
-def trec(data, limit):
-    lines = (data / "trec/train_5500.label").read_text("latin-1").splitlines()
-    return lp.read_examples([(line.split(" ", 1)[1], line.split(":")[0]) for line in lines], limit=limit)

@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 import torch
-from common import MODEL, at_best_batch, describe_machine, parser, random_7b, show, warm
+from common import GPT2, Case, product_flops, sorted_batches
 from scipy.special import softmax
 
 import layerprobe as lp
@@ -18,11 +18,10 @@ NEW_TOKENS, SAMPLES = 30, 10
 
 
 def in_sorted_batches(run, tokenizer, texts, size):
-    order = np.argsort([len(ids) for ids in tokenizer(texts).input_ids])
+    batches, back = sorted_batches(tokenizer(texts).input_ids, size)
     options = {"padding": True, "padding_side": "left", "return_tensors": "pt", "add_special_tokens": False}
-    batches = (order[first : first + size] for first in range(0, len(order), size))
     found = [one for rows in batches for one in run(tokenizer([texts[row] for row in rows], **options))]
-    return [found[row] for row in order.argsort()]
+    return [found[row] for row in back]
 
 
 @torch.inference_mode()
@@ -34,7 +33,8 @@ def plain_generation(model, texts, size, samples=0):
 
     def run(inputs):
         inputs = inputs.to(model.device)
-        tokens = model.module.generate(**inputs, max_new_tokens=NEW_TOKENS, eos_token_id=ends, **drawing)
+        ending = {"eos_token_id": ends, "pad_token_id": tokenizer.pad_token_id}
+        tokens = model.module.generate(**inputs, max_new_tokens=NEW_TOKENS, **ending, **drawing)
         said = tokenizer.batch_decode(tokens[:, inputs.input_ids.shape[1] :], skip_special_tokens=True)
         return [" ".join(first_line(text)[0].split()) for text in said[::copies]]
 
@@ -54,38 +54,32 @@ def plain_verdicts(model, texts, size):
     return np.array(in_sorted_batches(run, model.tokenizer, texts, size))
 
 
-def main():
-    arguments = parser(__doc__)
-    arguments.add_argument("--dtype", default="float32")
-    arguments.add_argument("--questions", type=int, default=96)
-    options = arguments.parse_args()
-    describe_machine()
-    model = random_7b() if options.gpu else lp.load_model(MODEL, device="cpu", dtype=options.dtype)
-    quiz = lp.read_quiz(options.data / "triviaqa/triviaqa_test.jsonl", limit=options.questions)
+def cases(bench):
+    model, file, count = bench.model(GPT2), bench.data / "triviaqa/triviaqa_test.jsonl", 30 * bench.scale
+    quiz, chat = lp.read_quiz(file, limit=count), bool(model.tokenizer.chat_template)
     shots = [{"question": stem, "answer": answer} for stem, answer in OPEN_SHOTS]
-    texts, _ = rendered_prompts(model, open_prompts(quiz.rows.question, OPEN_SHOTS, chat=True, system=True))
-    asking, rows = Asking("open", "text", True, shots, NEW_TOKENS, SAMPLES, 0), np.arange(len(quiz))
-    Answers(model, quiz.take([0, 1]), asking, None, None), plain_generation(model, texts[:2], 2)  # to warm up
-
-    ours, answers = warm(model, partial(Answers, model, quiz, asking, None, None))
-    theirs, said = at_best_batch(model, partial(plain_generation, model, texts))
-    table = [("generation", len(rows), ours, theirs, f"{np.mean(np.equal(said, answers.responses)):.0%} the same")]
-    few = rows[: len(rows) // 8]
-    ours, _ = warm(model, partial(Sampling().logits, answers, few, {}))
-    theirs, _ = at_best_batch(model, partial(plain_generation, model, texts[: len(few)], samples=SAMPLES))
-    table.append(("sampling", len(few), ours, theirs, ""))
-    ours, logits = warm(model, partial(ZeroShot().logits, answers, rows, {}))
-    theirs, wanted = at_best_batch(model, partial(plain_verdicts, model, answers.texts(rows, VERDICT_QUERY)))
-    table.append(
-        ("zero_shot", len(rows), ours, theirs, f"within {np.abs(softmax(logits, 1)[:, 0] - wanted).max():.0e}")
+    texts, _ = rendered_prompts(model, open_prompts(quiz.rows.question, OPEN_SHOTS, chat=chat, system=chat))
+    answer = partial(Answers, model, quiz, Asking("open", "text", chat, shots, NEW_TOKENS, SAMPLES, 0), None, None)
+    answers, rows, few = answer(), np.arange(count), np.arange(count // 10)
+    yield Case(
+        "Generation",
+        f"{count} of TriviaQA",
+        answer,
+        {"Hugging Face": partial(plain_generation, model, texts)},
+        gap=lambda ours, theirs: np.mean(np.not_equal(ours.responses, theirs)),
     )
-    show(
-        [
-            {"job": j, "questions": n, "layerprobe s": a, "plain s": b, "ratio": b / a, "results": r}
-            for j, n, a, b, r in table
-        ]
+    yield Case(
+        "`sampling`",
+        f"{len(few)} of TriviaQA, 10 samples",
+        partial(Sampling().logits, answers, few, {}),
+        {"Hugging Face": partial(plain_generation, model, texts[: len(few)], samples=SAMPLES)},
+        gap=lambda ours, theirs: np.nan,  # they draw other random numbers
     )
-
-
-if __name__ == "__main__":
-    main()
+    queries = answers.texts(rows, VERDICT_QUERY)
+    yield Case(
+        "`zero_shot`",
+        f"{count} of TriviaQA",
+        lambda: softmax(ZeroShot().logits(answers, rows, {}), 1)[:, 0],
+        {"Hugging Face": partial(plain_verdicts, model, queries)},
+        flops=product_flops(model, model.tokenizer(queries).input_ids),
+    )

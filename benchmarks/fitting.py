@@ -1,91 +1,132 @@
-"""Choosing the penalty and fitting a probe at every layer: layerprobe against LogisticRegressionCV."""
+"""Probes against scikit-learn at its best: the same folds and penalties, a thread for each fit, layers in parallel.
 
-import tempfile
+Our times include the metrics and their intervals. Its times do not.
+"""
+
+from functools import partial
 
 import numpy as np
 import torch
-from common import MODEL, cities, describe_machine, parser, random_7b, show, timed, trec
+from capture import plain_loop
+from common import BERT, GPT2, SMOL, TREEBANK, Case, product_flops
 from joblib import Parallel, delayed, parallel_config
-from sklearn.linear_model import LogisticRegression, LogisticRegressionCV
+from sklearn.linear_model import LogisticRegression, LogisticRegressionCV, Ridge
 from sklearn.model_selection import PredefinedSplit
+from sklearn.neural_network import MLPClassifier
 from sklearn.preprocessing import StandardScaler
 
 import layerprobe as lp
-from layerprobe.analysis.sweep.protocol import make_protocol
-from layerprobe.probes.crossfit import cross_fit
-from layerprobe.probes.estimators import Scaling
+from layerprobe.analysis.sweep.rows import Rows
 from layerprobe.probes.penalties import CS
-from layerprobe.workers import share
+from layerprobe.probes.ridge import ALPHAS
 
 
-def cross_validated(train, labels, folds, test):
+def logistic(train, labels, folds, test):
+    options = {"cv": PredefinedSplit(folds), "scoring": "neg_log_loss", "l1_ratios": (0,), "max_iter": 1000}
+    return LogisticRegressionCV(alphas=1 / np.array(CS), **options).fit(train, labels).predict_proba(test)
+
+
+def ridge(train, labels, folds, test):
+    """A copy of the target for each alpha, so that X'X is made once a fold. RidgeCV would make it for each alpha."""
+    train, errors = train.astype(float), 0
+    for held in (folds == fold for fold in np.unique(folds)):
+        fitted = Ridge(np.array(ALPHAS)).fit(train[~held], np.tile(labels[~held, None], len(ALPHAS)))
+        errors += np.square(fitted.predict(train[held]) - labels[held, None]).sum(0)
+    return Ridge(ALPHAS[errors.argmin()]).fit(train, labels).predict(test)
+
+
+def with_mlp(train, labels, folds, test):
+    """One fit for each fold, which a temperature needs, and one for the test rows."""
+    for rows in (folds != fold for fold in range(folds.max() + 2)):
+        MLPClassifier((128,), batch_size=128, early_stopping=True, random_state=0).fit(train[rows], labels[rows])
+    return logistic(train, labels, folds, test)
+
+
+def with_mdl(train, labels, folds, test):
+    for known in (len(train) >> power for power in range(1, 11) if len(train) >> power >= 8):
+        if len(set(labels[:known])) > 1:
+            LogisticRegression(alpha=100, max_iter=1000).fit(train[:known], labels[:known]).predict_proba(
+                train[known : 2 * known]
+            )
+    return logistic(train, labels, folds, test)
+
+
+def scaled(fit, train, labels, folds, test):
     scaler = StandardScaler().fit(train)
-    search = LogisticRegressionCV(
-        alphas=1 / np.array(CS),
-        cv=PredefinedSplit(folds),
-        scoring="neg_log_loss",
-        l1_ratios=(0,),
-        max_iter=1000,
-    ).fit(scaler.transform(train), labels)
-    return 1 / float(search.alpha_), search.predict_proba(scaler.transform(test))
+    return fit(scaler.transform(train), labels, folds, scaler.transform(test))
 
 
-def converged(train, labels, C, test):
-    scaler = StandardScaler().fit(train.astype(float))
-    fit = LogisticRegression(alpha=1 / C, solver="newton-cg", tol=1e-9, max_iter=1000).fit(
-        scaler.transform(train), labels
+def in_parallel(fit, layers, protocol, size=None):
+    (train, test, folds), labels = protocol.splits[0], protocol.labels
+    with parallel_config("loky", inner_max_num_threads=1):
+        jobs = (delayed(scaled)(fit, own[train], labels[train], folds, own[test]) for own in layers)
+        return np.concatenate(Parallel(torch.get_num_threads())(jobs))
+
+
+def predictions_gap(result, theirs):
+    """The mean difference in the predictions. Most of it is scikit-learn's looser convergence."""
+    rows = result.predictions.query("variant == 'probe'") if "variant" in result.predictions else result.predictions
+    ours = rows.filter(like="p_") if theirs.ndim == 2 else rows.predicted
+    return float(np.abs(ours.to_numpy() - theirs).reshape(len(ours), -1).max(1).mean())
+
+
+def fitted(feature, input, acts, examples, fit, command=None, **options):
+    protocol = Rows.of(acts, examples).protocol(None, 0.25, 0, numeric=fit is ridge)
+    layers = acts.tensor().numpy()
+    is_map, noise = layers.ndim == 4, np.random.default_rng(0).normal(size=(len(acts), 2))
+    layers = [part for own in layers for part in own.swapaxes(0, 1)] if is_map else layers
+    in_parallel(lambda train, labels, folds, test: test, [noise] * 16, protocol)  # so that its workers have started
+    ours = (
+        partial(lp.locate, acts, examples) if is_map else partial(lp.sweep, acts, examples, controls=False, **options)
     )
-    return fit.predict_proba(scaler.transform(test))
+    peers = {"scikit-learn": partial(in_parallel, fit, layers, protocol)}
+    return Case(feature, input, ours, peers, command, predictions_gap, batched=False)
 
 
-def batched(train, labels, folds, test, device):
-    train, test = torch.from_numpy(train).to(device), torch.from_numpy(test).to(device)
-    scaling = Scaling.of(train)
-    fit = cross_fit(lp.LogisticProbe(), scaling(train)[None, None], scaling(test)[None], labels, folds)
-    return fit.C, np.exp(fit.test)
+def cities(bench):
+    if bench.scale > 1:
+        return
+    model, file = bench.model(SMOL), bench.data / "true_false/cities.csv"
+    examples = lp.read_examples(file, group="city")
+    protocol = Rows.of(np.arange(len(examples))[None, :, None], examples).protocol(None, 0.25, 0)
+    yield Case(
+        "Capture and sweep",
+        f"{len(examples):,} cities",
+        lambda: lp.sweep(lp.capture(model, examples), examples, controls=False),
+        {
+            "plain loop, scikit-learn": lambda size: in_parallel(
+                logistic, plain_loop(model, examples.texts, None, size).numpy(), protocol
+            )
+        },
+        bench.command("sweep", file, "--group", "city", "--model", SMOL, "--no-controls"),
+        predictions_gap,
+        product_flops(model, model.tokenizer(examples.texts).input_ids),
+    )
 
 
-def compare(name, acts, examples, device):
-    protocol = make_protocol(examples.labels, [acts.keys], examples.groups)
-    (train, test, folds), array = protocol.splits[0], acts.tensor().numpy()
-    labels, cores = protocol.labels[train], torch.get_num_threads()
-
-    def fit(layer):
-        return batched(layer[train], labels, folds, layer[test], device)
-
-    if device == "cuda":
-        fit(array[0])  # to warm up
-    seconds, ours = timed(share, fit, list(array), name, "layer", cores if device == "cpu" else 1)
-    whole, _ = timed(lp.sweep, acts, examples, controls=False, device=device)
-    checked = range(1, len(array), 6)  # converging scikit-learn tightly is slow
-    with parallel_config("loky", inner_max_num_threads=1), Parallel(cores) as parallel:
-        # First, so that the workers have started before the timing does.
-        exact = parallel(delayed(converged)(array[i, train], labels, ours[i][0], array[i, test]) for i in checked)
-        taken, theirs = timed(parallel, (delayed(cross_validated)(x[train], labels, folds, x[test]) for x in array))
-    return {
-        "data": f"{name}, {len(train)} x {array.shape[2]}",
-        "layerprobe s": seconds,
-        "scikit-learn s": taken,
-        "ratio": taken / seconds,
-        "with metrics and intervals s": whole,
-        "same C": sum(np.isclose(mine[0], other[0]) for mine, other in zip(ours, theirs, strict=True)),
-        "our error": np.abs(np.array([ours[i][1] for i in checked]) - exact).max(),
-        "their error": np.abs(np.array([theirs[i][1] for i in checked]) - exact).max(),
-    }
+def cases(bench):
+    lines = (bench.data / "trec/train_5500.label").read_text("latin-1").splitlines()[: 400 * bench.scale]
+    fine, texts = zip(*(line.split(" ", 1) for line in lines), strict=True)
+    acts = lp.capture(
+        bench.model(GPT2), texts, site=["resid_post", "z"], layers=[1, 4], store=None if bench.gpu else bench.store
+    )
+    kinds, people = (
+        lp.read_examples({"text": texts, "label": own}) for own in (fine, [own[:3] == "HUM" for own in fine])
+    )
+    input, states = f"{len(texts):,} of TREC, 2 layers", acts["resid_post"]
+    yield fitted("Sweep, many classes", input, states, kinds, logistic)
+    yield fitted("Sweep with an MLP", input, states, people, with_mlp, mlp=True)
+    yield fitted("Sweep with MDL", input, states, people, with_mdl, mdl=True)
+    yield fitted("Head map", input, acts["z"], people, logistic)
 
 
-def main():
-    arguments = parser(__doc__)
-    arguments.add_argument("--store", help="keeps the activations between runs")
-    options = arguments.parse_args()
-    describe_machine()
-    model, device = (random_7b(), "cuda") if options.gpu else (lp.load_model(MODEL, lazy=True), "cpu")
-    inputs = {"cities": cities(options.data), "TREC": trec(options.data, 2000)}
-    with tempfile.TemporaryDirectory() as scratch:
-        store = options.store or scratch
-        for name, rows in inputs.items():
-            show([compare(name, lp.capture(model, rows.texts, store=store), rows, device)])
-
-
-if __name__ == "__main__":
-    main()
+def words(bench):
+    model, store = bench.model(BERT), None if bench.gpu else bench.store
+    examples = lp.read_examples(bench.data / TREEBANK, limit=200 * bench.scale)
+    layers = range(0, 12, 3) if bench.gpu else None
+    acts = lp.capture(model, examples, position="mean", layers=layers, store=store)
+    places = lp.read_examples(bench.data / TREEBANK, label="id", limit=200 * bench.scale)
+    yield fitted("Ridge sweep", f"{len(acts):,} words, {len(acts.layers)} layers", acts, places, ridge, probe="ridge")
+    if bench.scale > 1:  # scikit-learn takes minutes a layer
+        acts = lp.capture(model, examples, position="mean", layers=[3, 9], store=store)
+    yield fitted("Word-level sweep", f"{len(acts):,} words, {len(acts.layers)} layers", acts, examples, logistic)

@@ -12,7 +12,7 @@ SYSTEMS = ("fid", "gpt35", "chatgpt", "gpt4", "newbing")
 
 
 def main():
-    path = parser(__doc__, gpu=False).parse_args().data / "triviaqa/evouna_TQ.json"
+    path = parser(__doc__).parse_args().data / "triviaqa/evouna_TQ.json"
     rows = list(zip(json.loads(path.read_bytes()), lp.read_quiz(path).rows.aliases, strict=True))
     verdicts = {
         system: [

@@ -4,14 +4,14 @@ from functools import partial
 
 import numpy as np
 import torch
-from common import at_best_batch, describe_machine, parser, random_7b, show, warm
+from common import Case, Measured, largest_difference, timed
 
 import layerprobe as lp
 from layerprobe.analysis.multiple_choice import MultipleChoice
 from layerprobe.gumbel import TEMPERATURES
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-LAYERS = {24: (2, 7, 11, 12, 16, 21), 16: (1, 4, 7, 8, 11, 14)}  # by depth; their mean is that of all layers
+LAYERS = {24: (5, 18), 16: (1, 4, 7, 8, 11, 14)}  # by depth; their mean is that of all layers
 
 
 @torch.inference_mode()
@@ -52,37 +52,32 @@ def plain_pass(model, choices, layer, temperature, size):
     return torch.tensor(scores).softmax(-1).numpy()
 
 
-def main():
-    arguments = parser(__doc__)
-    arguments.add_argument("--dtype", default="float32")
-    arguments.add_argument("--questions", type=int, default=32)
-    options = arguments.parse_args()
-    describe_machine()
-    model = random_7b("granitemoe") if options.gpu else lp.load_model(MODEL, device="cpu", dtype=options.dtype)
-    layers, rows = LAYERS[model.n_layers], []
-    questions = lp.read_questions(options.data / "arc/ARC-Easy-train.jsonl", limit=options.questions)
-    passes = len(layers) * len(TEMPERATURES) + 1  # with the stock model's
-    for score in ("text", "letter"):
-        choices = MultipleChoice.of(model, questions, score, None, None).choices
-        plain_pass(model, choices[:4], 0, 1.0, 32)  # to warm up
-        seconds, result = warm(model, partial(lp.routing, model, questions, layers=layers, repeats=1, score=score))
-        ours = result.predictions.query("variant == 'all layers top_k'").filter(like="p_").to_numpy()
-        for experts in ("grouped_mm",) if options.gpu else ("grouped_mm", "eager"):  # a loop starves a GPU
-            model.module.set_experts_implementation(experts)
-            # Every pass of the plain loop does the same work, so the faster of two stands for all.
-            (one, theirs), (two, _) = (at_best_batch(model, partial(plain_pass, model, choices, 11, T)) for T in (0, 1))
-            rows.append(
-                {
-                    "score": score,
-                    "plain loop's experts": experts,
-                    "layerprobe s": seconds,
-                    "plain loop s": passes * min(one, two),
-                    "ratio": passes * min(one, two) / seconds,
-                    "largest difference at T=0": np.abs(ours - theirs[:, : ours.shape[1]]).max(),
-                }
-            )
-    show(rows)
+def plain_sweep(model, choices, experts, passes, size):
+    """Every pass does the same work, so the faster of two stands for all."""
+    model.module.set_experts_implementation(experts)
+    (one, stock), (two, _) = (timed(plain_pass, model, choices, 11, temperature, size) for temperature in (0, 1))
+    return Measured(passes * min(one, two), stock)
 
 
-if __name__ == "__main__":
-    main()
+def stock_gap(result, theirs):
+    ours = result.predictions.query("variant == 'all layers top_k'").filter(like="p_").to_numpy()
+    return largest_difference(ours, theirs[:, : ours.shape[1]])
+
+
+def cases(bench):
+    model, file, count = bench.model(MODEL, "granitemoe"), bench.data / "arc/ARC-Easy-train.jsonl", 10 * bench.scale
+    layers, questions = LAYERS[model.n_layers], lp.read_questions(file, limit=count)
+    choices, passes = (
+        MultipleChoice.of(model, questions, "text", None, None).choices,
+        len(layers) * len(TEMPERATURES) + 1,
+    )
+    kernels = ("grouped_mm",) if bench.gpu else ("grouped_mm", "eager")  # a loop starves a GPU
+    options = "--model", MODEL, "--limit", count, "--repeats", 1, "--layers", ",".join(map(str, layers))
+    yield Case(
+        "Routing",
+        f"{count} of ARC-Easy, {passes} passes",
+        partial(lp.routing, model, questions, layers=layers, repeats=1),
+        {f"plain loop, {own}": partial(plain_sweep, model, choices, own, passes) for own in kernels},
+        bench.command("routing", file, *options),
+        stock_gap,
+    )

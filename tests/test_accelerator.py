@@ -6,6 +6,7 @@ import pytest
 import tiny
 import torch
 from test_confidence import judging, planted
+from test_dynamics import SENTENCES, TEXTS
 
 import layerprobe as lp
 from layerprobe.analysis.confidence.cells import METHODS
@@ -104,3 +105,38 @@ def test_confidence_methods_and_a_saved_estimator(tmp_path):
         lp.load_estimator(tmp_path / "lora", own).ask(asked, responses=["France"] * 4) for own in (model, judging())
     )
     np.testing.assert_allclose(here.confidence, there.confidence, atol=1e-3)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "granitemoe"])
+def test_surprisal_through_both_lenses(family):
+    models = moved(tiny.model(family)), tiny.model(family)
+    found, wanted = (lp.lens(model, SENTENCES, corpus=TEXTS, lens_steps=3).predictions for model in models)
+    np.testing.assert_allclose(found.surprisal, wanted.surprisal, atol=0.02)
+
+
+def test_grounding_learns_the_link():
+    result = lp.grounding(lp.planted_episodes(0.8, 20_000, nouns=10), seeds=1, steps=600, depth=2, lens_steps=2)
+    assert result.table.query("metric == 'gain'").value.iloc[-1] > 0.8 * result.ideal["gain"]
+
+
+def test_the_further_analyses():
+    chance = np.random.default_rng(0)
+    words, states = chance.integers(40, size=600), chance.normal(size=(2, 600, 3, 20)).astype(np.float32)
+    states[1, :, 1, :3] += 2 * np.eye(3)[labels := words % 3]
+    extras = {"words": words, "mlp": True, "selectivity": True, "mdl": True, "class_weight": "balanced"}
+    for study in (
+        lambda device: lp.sweep(states, labels, **extras, device=device),
+        lambda device: lp.sweep(states, labels, probe="ridge", mlp=True, device=device),
+        lambda device: lp.sweep(states[:, :60], labels[:60], probe="ridge", device=device),
+        lambda device: lp.locate(states, labels, device=device),
+        lambda device: lp.transfer({"a": (states, labels)}, device=device),
+    ):
+        np.testing.assert_allclose(study(str(GPU)).table.value, study("cpu").table.value, atol=0.02, rtol=0.01)
+
+
+def test_erasure_and_a_probe_that_was_fitted_on_the_cpu():
+    examples, models = lp.cities(80), (moved(tiny.model()), tiny.model())
+    found, wanted = (lp.intervene(model, examples).predictions.filter(regex="p_|target") for model in models)
+    np.testing.assert_allclose(found, wanted, atol=1e-3)
+    swept = lp.sweep(lp.capture(models[1], examples), examples, device="cpu")
+    np.testing.assert_allclose(*(lp.score(swept, TEXTS[:9], model=own).predictions.p_True for own in models), atol=1e-3)

@@ -245,7 +245,7 @@ def test_the_callback_leaves_training_as_it_was_and_records_what_the_checkpoints
     options = {"corpus": TEXTS[100:120], "lens_steps": 2}
     callback = lp.DynamicsCallback(SENTENCES, every=2, **options)
     watched, plain = trained(tmp_path / "run", [callback]), trained(tmp_path / "plain", [])
-    assert all(map(torch.equal, watched.parameters(), plain.parameters()))
+    assert all(map(torch.equal, watched.parameters(), plain.parameters(), strict=True))
     result, later = callback.result(), lp.dynamics(tmp_path / "run", SENTENCES, **options)
     assert result.table.step.unique().tolist() == [0, 2, 4, 5]
     for found, wanted in ((result.table, later.table), (result.layers, later.layers)):

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 from transformers import DynamicCache
@@ -103,6 +104,7 @@ def inference(model: Model) -> Iterator[None]:
 def fastest(model: Model) -> Iterator[None]:
     module = model.module
     with ExitStack() as stack, full_precision():
+        stack.enter_context(replaced(model.slow_gelus, partial(F.gelu, approximate="tanh")))
         if model.device.type == "cpu":
             keep_freed_memory()
             if onednn_is_faster():  # asked here, since within FastLinear both kernels would time alike

@@ -88,6 +88,11 @@ class Model:
             )
         return max(lists, key=lambda blocks: sum(weight.numel() for weight in blocks.parameters()))
 
+    @cached_property
+    def slow_gelus(self) -> list[nn.Module]:
+        """GPT-2 spells out in eight steps the tanh form of GELU, which torch has as one."""
+        return [part for part in self.module.modules() if type(part) is transformers.activations.NewGELUActivation]
+
     @property
     def max_length(self) -> int | None:
         limit = getattr(self.config, "max_position_embeddings", getattr(self.config, "max_seq_len", None))

@@ -1,0 +1,77 @@
+"""Times every feature through the API and the command line, beside the best alternative. See docs/performance.md."""
+
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import capture
+import confidence
+import edits
+import fitting
+import pandas as pd
+import routing
+import surprisal
+import torch
+from common import LAYERPROBE, Bench, describe_machine, measured, parser, peak_flops, timed_process
+
+SUITES = {
+    "capture": capture.cases,
+    "cities": fitting.cities,
+    "fitting": fitting.cases,
+    "words": fitting.words,
+    "surprisal": surprisal.cases,
+    "edits": edits.cases,
+    "confidence": confidence.cases,
+    "routing": routing.cases,
+}
+
+
+def row_for(case, bench, peak, with_cli):
+    """On a GPU everything runs first to warm up, and each peer gets its best batch size."""
+    if bench.gpu:
+        case.ours()
+    ours, peers = measured(case.ours), {}
+    for name, peer in case.peers.items():
+        for size in (128, 32, 128, 512) if bench.gpu and case.batched else (32,):
+            with suppress(torch.OutOfMemoryError):
+                found = measured(peer, size)
+                peers[name] = min(peers.get(name, found), found, key=lambda own: own.seconds)
+    name, best = min(peers.items(), key=lambda pair: pair[1].seconds)
+    row = {"feature": case.feature, "input": case.input, "API s": ours.seconds, "API GB": ours.memory}
+    row |= {"peer": name, "peer s": best.seconds, "peer GB": best.memory, "ratio": best.seconds / ours.seconds}
+    row |= {"gap": case.gap(ours.outcome, best.outcome), "of peak": case.flops and case.flops / ours.seconds / peak}
+    row |= {"other peers": ", ".join(f"{other} {own.seconds:.3g} s" for other, own in peers.items() if other != name)}
+    if case.command and with_cli and not bench.gpu:
+        with tempfile.TemporaryDirectory() as store:
+            row["CLI s"], row["CLI GB"], _ = timed_process(LAYERPROBE, *case.command, LAYERPROBE_STORE=store)
+    return row
+
+
+def main():
+    arguments = parser(__doc__)
+    arguments.add_argument("suites", nargs="*", choices=SUITES, help="by default all")
+    arguments.add_argument("--scales", type=int, nargs="+", default=[1, 10], help="multiples of the usual size")
+    arguments.add_argument("--gpu", action="store_true", help="run random models of 7B shape in bfloat16 on CUDA")
+    arguments.add_argument("--no-cli", action="store_true")
+    arguments.add_argument("--store", help="keeps the activations that the fitting suites start from")
+    arguments.add_argument("--out", type=Path, default=Path("out/benchmarks.csv"))
+    options, rows = arguments.parse_args(), []
+    describe_machine()
+    print(f"Matrix-product peak: {(peak := peak_flops(options.gpu)) / 1e9:.0f} GFLOP/s", flush=True)
+    options.out.parent.mkdir(parents=True, exist_ok=True)
+    for suite in options.suites or SUITES:
+        for scale in options.scales:
+            with tempfile.TemporaryDirectory() as scratch:
+                bench = Bench(options.data, scale, options.gpu, Path(scratch), options.store or f"{scratch}/store")
+                for case in SUITES[suite](bench):
+                    rows.append(row_for(case, bench, peak, not options.no_cli))
+                    print(
+                        pd.DataFrame(rows[-1:]).to_csv(index=False, header=len(rows) == 1, float_format="%.3g"),
+                        end="",
+                        flush=True,
+                    )
+                    pd.DataFrame(rows).to_csv(options.out, index=False, float_format="%.3g")
+
+
+if __name__ == "__main__":
+    main()
