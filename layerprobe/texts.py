@@ -1,7 +1,7 @@
 """What counts as a text: a string, or a chat as a list of messages."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from layerprobe.errors import InputError, RowError
@@ -25,7 +25,13 @@ def as_string(text: Text) -> str:
 
 
 def listed(texts: Any) -> list[Any]:
-    if isinstance(texts, str | dict) or hasattr(texts, "columns") or hasattr(texts, "column_names"):
+    texts = getattr(texts, "texts", texts) if hasattr(texts, "spans") else texts
+    if (
+        isinstance(texts, str | dict)
+        or not isinstance(texts, Iterable)
+        or hasattr(texts, "columns")
+        or hasattr(texts, "column_names")
+    ):
         raise InputError(f"Got a {type(texts).__name__} for texts. Pass a list of them, or a table's text column.")
     return list(texts)
 

@@ -82,6 +82,7 @@ def test_rare_classes_are_tested_and_count_as_mistakes():
     assert scores(result, "accuracy") == pytest.approx(120 / 122) and np.isfinite(result.table.value).all()
     assert "'class 2', 'class 3'" in result.notes[0] and "2 test rows" in result.notes[0]
     assert result.mistakes().label.sort_values().tolist() == ["class 2", "class 3"]
+    assert scores(result, "auroc") > 0.99
     assert result.probe().predict(states[0, :2]).tolist() == ["class 9", "class 8"]
 
 
@@ -278,3 +279,16 @@ def test_the_intervene_command(cli, llama_folder, tmp_path):
     assert code == 1 and "another option for each" in said
     assert cli(*job, "--option", "true=right", "--option", "FALSE=wrong")[0] == 0
     assert lp.load_result(tmp_path / "out").settings["options"] == {"False": "wrong", "True": "right"}
+
+
+def test_transfer_checks_the_splits_that_sets_bring():
+    rows = [{"text": f"text {row}", "label": row % 2, "split": ["train", "test"][row // 40]} for row in range(80)]
+    swapped = [own | {"split": rows[-1 - row]["split"]} for row, own in enumerate(rows)]
+    first, second = ((noise(1, 80, 3), lp.read_examples(own, split="split")) for own in (rows, swapped))
+    assert "80 test rows share" in lp.transfer({"a": first, "b": second}).notes[0]
+    with pytest.raises(lp.InputError, match="Only some"):
+        lp.transfer({"a": first, "b": (noise(1, 80, 3), lp.read_examples(rows))})
+
+
+def test_an_eraser_takes_tensors():
+    assert len(lp.erasure(torch.tensor(noise(40, 5)), torch.arange(40) % 2).direction) == 1

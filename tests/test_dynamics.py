@@ -218,7 +218,7 @@ def test_the_commands(run_folder, cli, tmp_path):
     [
         (SENTENCES.rename(columns={"sentence_bad": "other"}), "holds the mismatch"),
         (SENTENCES.assign(sentence_bad=[*TEXTS[:11], " "]), "Empty or missing text in The table, row 11"),
-        (SENTENCES.assign(sentence_bad=["Hi " * 400, *TEXTS[:11]]), "limit of 512 tokens in row 0"),
+        (SENTENCES.assign(sentence_bad=["Hi " * 400, *TEXTS[:11]]), "limit of 512 tokens in The table, row 0"),
     ],
 )
 def test_bad_pairs_are_refused_before_the_weights_load(table, message, llama_folder, monkeypatch):
@@ -333,3 +333,28 @@ def test_a_users_episodes_are_tested_on_held_out_ones(cli, tmp_path):
     small = "--seeds", 1, "--steps", 600, "--depth", 1, "--nouns", ",".join(nouns)
     assert cli("grounding", tmp_path / "talk.csv", *small, "--out", tmp_path / "out")[0] == 0
     assert gains(lp.load_result(tmp_path / "out"))[600] > 2
+
+
+@pytest.mark.parametrize("name", ["step_1_000", "step1e5", "step50k_tok", "iter2-step500", "jupiter-7b"])
+def test_a_step_is_never_guessed(name):
+    assert find_stages(f"org/model@{name}")[0].step is None
+
+
+def test_records_and_lenses_are_never_lost(llama, tmp_path):
+    lp.Recorder(SENTENCES, tokenizer=llama, out=tmp_path / "run").record(llama.module, 3)
+    with pytest.raises(lp.InputError, match="would be lost"):
+        lp.Recorder(SENTENCES, lens=True, out=tmp_path / "run")
+    with pytest.raises(lp.InputError, match="whole number"):
+        lp.Recorder(SENTENCES).record(llama, 0.5)
+    lp.lens(llama, SENTENCES, corpus=lp.cities(20), lens_steps=1).save(tmp_path / "lens")
+    with pytest.raises(lp.InputError, match="would be lost"):
+        lp.lens(llama, SENTENCES).save(tmp_path / "lens")
+
+
+def test_a_run_that_stops_early_is_recorded_at_its_end(tmp_path):
+    class Stopper(transformers.TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            control.should_training_stop = True
+
+    trained(tmp_path, [callback := lp.DynamicsCallback(SENTENCES, every=100), Stopper()])
+    assert callback.result().table.step.unique().tolist() == [0, 2]

@@ -364,3 +364,10 @@ def test_bad_edits_are_refused_before_the_model_loads(edit, message, llama_folde
     with pytest.raises(lp.InputError, match=message):
         lp.capture(model, ["The city of Paris", "Hi there"], edits=edit)
     assert not model.loaded
+
+
+def test_a_sweep_on_blocks_that_also_return_their_attention(texts, monkeypatch):
+    monkeypatch.setitem(tiny.FAMILIES, "gptj", tiny.FAMILIES["gpt2"] | {"rotary_dim": 4})
+    job = tiny.model("gptj"), texts[:8], ["in"]
+    wanted = [lp.score_options(*job, edits=lp.Ablate(at="last", layers=layer)) for layer in range(tiny.LAYERS)]
+    np.testing.assert_allclose(lp.score_by_layer(*job, lp.Ablate(at="last")), wanted, atol=1e-4)

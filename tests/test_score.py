@@ -85,3 +85,21 @@ def test_scores_never_replace_the_probe_and_edited_states_save_none(swept, llama
     edited = lp.sweep(lp.capture(llama, EXAMPLES, edits=lp.Ablate(at=(0, 3))), EXAMPLES)
     with pytest.raises(lp.InputError, match=r"no probe\.json"):
         lp.score(edited.save(tmp_path / "edited").parent, NEW)
+
+
+def test_other_prompts_than_the_sweeps_are_refused(swept, llama):
+    other = lp.load_model(llama.module, tokenizer=tiny.tokenizer(chat_template=tiny.CHAT.replace("[assistant]", "A:")))
+    with pytest.raises(lp.InputError, match="gives other states"):
+        lp.score(swept[1], NEW, model=other)
+    plain = lp.sweep(lp.capture(llama, EXAMPLES), EXAMPLES)
+    with pytest.raises(lp.InputError, match=r"A chat.* row 1"):
+        lp.score(plain, ["Hi", [{"role": "user", "content": "Hi"}]], model=llama)
+
+
+def test_labels_match_by_their_spelling_and_rare_ones_are_mistakes(llama):
+    names = ["true", "false", "half", "1.0", "2.0"]
+    examples = lp.read_examples([(text, names[row % 5] if row else "rare") for row, text in enumerate(EXAMPLES.texts)])
+    result = lp.sweep(lp.capture(llama, examples), examples)
+    for labels in (["true", "false"], ["1.0", "2.0"], ["rare", "rare"]):
+        scored = lp.score(result, lp.read_examples(list(zip(NEW, labels, strict=False))), model=llama)
+        assert scored.table.set_index("metric").value["accuracy"] == np.mean(scored.predictions.predicted == labels)

@@ -25,7 +25,7 @@ CONLLU = "\n".join(
         line("4", "go", "VERB"),
         line("4.1", "go", "VERB"),
         line("5", "to", "ADP"),
-        line("6", "New York", "PROPN", "Number=Sing", "SpaceAfter=No"),
+        line("6", "New York", "PROPN", "Form=Len|Number=Sing", "SpaceAfter=No"),
         line("7", ".", "PUNCT"),
         "",
         line("1-2", "du"),
@@ -50,6 +50,7 @@ def test_conllu_with_multiword_tokens_and_empty_nodes(saved, tmp_path):
     assert examples.labels == "PRON AUX PART VERB ADP PROPN PUNCT ADP DET SYM SYM".split()  # noqa: SIM905
     assert examples.texts[-1] == "du _#"
     assert lp.read_examples(path, label="Number").labels[:6] == ["Plur", "_", "_", "_", "_", "Sing"]
+    assert lp.read_examples(path, label="feat_form").labels[5] == "Len"
     assert len(lp.read_examples(path, limit=1)) in (7, 4)
 
 

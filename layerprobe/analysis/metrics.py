@@ -110,9 +110,16 @@ class Bootstrap:
             return np.concatenate([statistic(block.astype(float)) for block in self._blocks], axis=-1)
 
     def score(
-        self, log_probabilities: LogProbabilities, labels: Int[np.ndarray, " example"], ranked: bool = False
+        self,
+        log_probabilities: LogProbabilities,
+        labels: Int[np.ndarray, " example"],
+        ranked: bool = False,
+        rare: int = 0,
     ) -> dict[str, Samples]:
-        """``ranked`` adds the scores that need each column to be the same class in every row."""
+        """``ranked`` adds the scores that need each column to be the same class in every row.
+
+        The last ``rare`` classes have one probability in all rows, so they have no part in AUROC.
+        """
         probabilities, truth = (
             np.exp(log_probabilities),
             labels[:, None] == np.arange(log_probabilities.shape[1]),
@@ -130,7 +137,7 @@ class Bootstrap:
         if ranked:
             hits, counts = np.split(by_class, 2)
             scores["balanced_accuracy"] = (hits / np.maximum(counts, 1)).sum(0) / (counts > 0).sum(0)
-            scores["auroc"] = self._macro_auroc(log_probabilities, truth)
+            scores["auroc"] = self._macro_auroc(log_probabilities, truth, rare)
         return scores
 
     def mean(self, values: Float[np.ndarray, "*batch example"]) -> Float[np.ndarray, "*batch resample"]:
@@ -179,13 +186,15 @@ class Bootstrap:
 
         return self.samples(area)
 
-    def _macro_auroc(self, log_probabilities: LogProbabilities, truth: Bool[np.ndarray, "example class"]) -> Samples:
+    def _macro_auroc(
+        self, log_probabilities: LogProbabilities, truth: Bool[np.ndarray, "example class"], rare: int
+    ) -> Samples:
         """One class against the rest, by log-odds, which keep their order where probabilities saturate."""
         areas = []
-        for column in [1] if truth.shape[1] == 2 else np.flatnonzero(truth.any(0)):
+        for column in [1] if truth.shape[1] == 2 else np.flatnonzero(truth.any(0)[: truth.shape[1] - rare]):
             rest = np.logaddexp.reduce(np.delete(log_probabilities, column, axis=1), axis=1)
             areas.append(_area(log_probabilities[:, column] - rest, truth[:, column]))
-        samples = self.samples(lambda weights: np.stack([area(weights) for area in areas]))
+        samples = self.samples(lambda weights: np.reshape([area(weights) for area in areas], (-1, weights.shape[1])))
         return np.ma.masked_invalid(samples).mean(0).filled(np.nan)
 
 

@@ -78,6 +78,8 @@ class Result(ABC):
         return self.run["notes"]
 
     def frame(self, name: str) -> pd.DataFrame:
+        if name not in self.frames and f"{name}.csv" not in self.run.get("files", ()):
+            raise InputError(f"This study has no table of {name}. Its settings did not ask for one.")
         if name not in self.frames:
             raise InputError(f"This result was opened without its {name}.csv. Open the study's whole folder.")
         return self.frames[name]

@@ -26,6 +26,7 @@ from layerprobe.cli.options import (
     reported,
     store_folder,
 )
+from layerprobe.errors import InputError
 lazy from layerprobe.analysis.sweep.jobs import captured, sweep_examples
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -158,6 +159,8 @@ def transfer(
 ) -> str:
     """Test each data set's probe on the others, and each layer's probe on the other layers."""
     fitting: Settings = picked(locals(), "test_size seed device") | {"probe": probe.value}
+    if columns["test"] and len(files) > 1:
+        raise InputError("--test would give every data set the same test rows. List that file with the others instead.")
     sets = {name: lp.read_examples(file, **columns) for name, file in by_name(files).items()}
     lp.TransferResult.check_folder(out)
     pairs = zip(

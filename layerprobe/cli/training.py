@@ -24,8 +24,9 @@ from layerprobe.cli.options import (
 from layerprobe.cli.probing import Capturing, Labelled
 from layerprobe.cli.questions import Columns
 from layerprobe.errors import InputError
+from layerprobe.texts import as_string
 
-FitOn = Annotated[Path | None, Option(help="A file of texts to fit a tuned lens on, with a column `text`.")]
+FitOn = Annotated[Path | None, Option(help="A file of texts to fit a tuned lens on.")]
 LensSteps = Annotated[int, Option(min=1, help="Training steps of the tuned lens.")]
 
 
@@ -34,13 +35,21 @@ def _pair_columns(
     match: Annotated[str | None, Option(help="The column of matching contexts, or of good sentences.")] = None,
     mismatch: Annotated[str | None, Option(help="The column of mismatching contexts, or of bad sentences.")] = None,
     target: Annotated[str | None, Option(help="The column of what follows both contexts.")] = None,
-    group: Annotated[str | None, Option(help="A column whose equal values are resampled together.")] = None,
+    pair_group: Annotated[str | None, Option(help="A column whose equal pairs are resampled together.")] = None,
 ) -> Settings:
-    return reading | picked(locals(), "match mismatch target group")
+    return reading | picked(locals(), "match mismatch target") | {"group": pair_group}
 
 
-def _corpus(reading: Reading, fit_on: FitOn = None) -> list[str] | None:
-    return lp.read_examples(fit_on, labelled=False, encoding=reading["encoding"]).texts if fit_on else None
+def _corpus(
+    reading: Reading,
+    fit_on: FitOn = None,
+    fit_text: Annotated[str | None, Option(help="Its text column, if it is not obvious.")] = None,
+) -> list[str] | None:
+    try:
+        examples = fit_on and lp.read_examples(fit_on, text=fit_text, labelled=False, encoding=reading["encoding"])
+    except InputError as error:
+        raise InputError(str(error).replace("(--text)", "(--fit-text)")) from error
+    return list(dict.fromkeys(map(as_string, examples.texts))) if examples else None
 
 
 PairColumns = Annotated[Settings, _pair_columns]
@@ -69,8 +78,9 @@ def dynamics(
 ) -> str:
     """Follow match and mismatch surprisal, lenses and probes over a model's checkpoints."""
     study = picked(locals(), "tokenizer lens corpus lens_steps seed store") | {"layers": capturing.pop("layers")}
+    if not sweep and (idle := [name for name in ("text", "label", "group", "split", "test", "span") if columns[name]]):
+        raise InputError(f"--{idle[0]} is for the file of --sweep. Add that, or leave it out; pairs take --pair-group.")
     if sweep:
-        pair_columns["group"] = None  # it names a column of the labelled file
         study |= {"examples": lp.read_examples(sweep, **columns), "capturing": capturing}
     names = (
         [f"{name}@{own.strip()}" for name in checkpoint for own in revisions.split(",")] if revisions else checkpoint

@@ -19,6 +19,7 @@ from layerprobe.texts import check_texts, content
 TEXT_NAMES = ("text", "sentence", "statement", "prompt", "question", "messages", "content", "review", "input")
 
 LABEL_NAMES = ("label", "labels", "target", "class", "category", "sentiment", "y")
+_FEW_NUMBERS = 30  # so few may be names, such as the versions 1.1 and 1.10
 _BOOLEANS = {"true": True, "false": False}
 _NUMBER = re.compile(r"[+-]?(0|[1-9]\d{0,17})(\.\d+)?([eE][+-]\d{1,2})?")  # no leading zeros: "007" is a name
 _NO_VALUE = {"na", "n/a", "#n/a", "nan", "null", "none", "-", "?", "inf", "#div/0!", "#value!", "#ref!", "#name?"}
@@ -41,6 +42,11 @@ class Examples:
 
     def __repr__(self) -> str:
         return f"Examples({len(self):,} rows, {self.settings})"
+
+    @property
+    def label_cells(self) -> list[Any]:
+        """The labels as they were written."""
+        return self.table.column(name) if (name := self.settings["label_column"]) else []
 
     def as_in_source(self) -> AbstractContextManager[None]:
         """Within this block, errors name rows as the source does, such as by the lines of a file."""
@@ -122,6 +128,8 @@ def read_examples(
 
     if span is None and label is not None and all(isinstance(parsed(cell), list) for cell in table.column(label)):
         table, span = _by_word(table, plain_name(text), plain_name(label)), SPAN
+    elif label is None and all(isinstance(own, list) and own and isinstance(own[0], str) for own in table.column(text)):
+        table, span = _by_word(table, plain_name(text), plain_name(text)), SPAN
     table = table.sample(limit, seed, by=text if span else None)
     with renumbered(table.numbers, table.unit):
         cells = map(parsed, table.column(text)) if plain_name(text) == "messages" else table.column(text)
@@ -142,11 +150,9 @@ def _with_test(train: Examples, test: Any, options: dict[str, Any]) -> Examples:
         raise InputError("Got both a split column and a test file. Give one of them.")
     options["sheet"] = None
     other = read_examples(test, **options)
-    if (train.spans is None) != (other.spans is None):
-        raise InputError(
-            f"Only one of {train.table.name} and {other.table.name} has labels for words. Give like files."
-        )
-    pairs = {name: (getattr(train, name), getattr(other, name)) for name in ("texts", "labels", "groups", "spans")}
+    pairs = {name: (getattr(train, name), getattr(other, name)) for name in ("texts", "groups", "spans")}
+    if odd := [name for name, (first, second) in pairs.items() if (first is None) != (second is None)]:
+        raise InputError(f"Only one of {train.table.name} and {other.table.name} has {odd[0]}. Give like files.")
     joined = {name: None if first is None else first + second for name, (first, second) in pairs.items()}
     columns = {
         name: own + other.table.columns[name]
@@ -156,7 +162,7 @@ def _with_test(train: Examples, test: Any, options: dict[str, Any]) -> Examples:
     unit = f"{train.table.name} or {other.table.name}, {train.table.unit}"
     table = Table(train.table.name, columns, train.table.numbers + other.table.numbers, unit)
     with renumbered(table.numbers, table.unit):
-        joined["labels"] = _labels(joined["labels"] or [])  # so that a class is spelt one way in both
+        joined["labels"] = _labels(train.label_cells + other.label_cells)  # so that a class is spelt one way in both
     split, settings = ["train"] * len(train) + ["test"] * len(other), train.settings | {"test_data": other.table.name}
     return Examples(**joined, split=split, table=table, settings=settings)  # type: ignore[arg-type]
 
@@ -170,7 +176,7 @@ def _by_word(table: Table, text: str, label: str) -> Table:
         remedy = "Give each example a single value, or one for each of its words."
         raise RowError("More than one label, but not one a word,", [table.numbers[r] for r in rows], remedy, table.unit)
     words = table.take([row for row, own in enumerate(labels) for _ in own])
-    columns = {text: [whole for whole, spans in wholes for _ in spans], label: [one for own in labels for one in own]}
+    columns = {label: [one for own in labels for one in own], text: [whole for whole, spans in wholes for _ in spans]}
     columns |= {name: [span[side] for _, spans in wholes for span in spans] for side, name in enumerate(SPAN)}
     return replace(words, columns=words.columns | columns)
 
@@ -233,7 +239,8 @@ def _labels(cells: list[Any]) -> list[Any]:
     rest = distinct - values.keys()
     if not rest:
         fractions = Counter(number for number in numbers.values() if number != int(number))
-        if twins := sorted(word for word, number in numbers.items() if fractions[number] > 1):
+        twins = sorted(word for word, number in numbers.items() if fractions[number] > 1)
+        if twins and len(distinct) <= _FEW_NUMBERS:
             remedy = "Spell each class one way, or rename them if they are different classes."
             raise RowError(
                 f"Labels that are one number ({listing(twins)})", np.flatnonzero(np.isin(words, twins)), remedy

@@ -38,8 +38,12 @@ class Pairs:
     @contextmanager
     def as_in_source(self) -> Iterator[None]:
         """Within this block, errors name rows as the source does. Rows of ``mismatch`` follow all of ``match``."""
-        with renumbered(self.rows.source.tolist() * 2, self.unit):
+        try:
             yield
+        except RowError as error:
+            rows = self.rows.iloc[sorted({row % len(self) for row in error.rows})]
+            file = rows.file.iloc[0]
+            raise RowError(error.cause, rows.source[rows.file == file], error.remedy, f"{file}, {self.unit}") from None
 
 
 def read_pairs(
@@ -88,6 +92,8 @@ def _rows(table: Table, named: dict[str, str | None]) -> pd.DataFrame:
                 raise RowError(f"A list as the {role}", nested, "Give plain text.")
             check_texts(texts := [as_typed(cell).strip() for cell in cells])
             rows[role] = texts
-    if named["group"]:
-        rows["group"] = [plain_name(as_typed(cell)) for cell in table.column(named["group"])]
+        if named["group"]:
+            rows["group"] = [plain_name(as_typed(cell)) for cell in table.column(named["group"])]
+            if (missing := rows.group == "").any():
+                raise RowError("No group", rows.index[missing], "Fill them in, or remove those rows.")
     return rows

@@ -95,7 +95,7 @@ def read_table(
             return _from_grid(path.name, _worksheet(path, sheet, expected), "row", expected, headerless)
         text = path.read_text(encoding).removeprefix("\ufeff")
         if suffix == ".conllu":
-            return _from_records(path.name, conllu_records(text), "line")
+            return _from_records(path.name, conllu_records(path.name, text), "line")
         if suffix in _JSON:
             return _from_json(path.name, text)
         return _from_grid(path.name, parse_delimited(text, _SEPARATORS[suffix]), "line", expected, headerless)

@@ -14,7 +14,7 @@ _ID = re.compile(r"\d+([-.]\d+)?")
 Record = dict[str, Any]
 
 
-def conllu_records(text: str) -> list[tuple[int, Record]]:
+def conllu_records(name: str, text: str) -> list[tuple[int, Record]]:
     """Each word, by its line, with its sentence's ``text`` and its own span of that. Features become columns too."""
     records: list[tuple[int, Record]] = []
     document = 0
@@ -24,8 +24,10 @@ def conllu_records(text: str) -> list[tuple[int, Record]]:
         about = {key.strip(): value.strip() for key, _, value in comments}
         document += any(key.startswith("newdoc") for key in about)
         rows = [(number, _fields(number, line)) for number, line in lines if not line.startswith("#")]
-        records += [(number, word | {"document": document}) for number, word in _placed(rows, about.get("text"))]
-    features = [dict(part.partition("=")[::2] for part in own["feats"].split("|") if "=" in part) for _, own in records]
+        records += [
+            (number, word | {"document": f"{name} {document}"}) for number, word in _placed(rows, about.get("text"))
+        ]
+    features = [_features(own["feats"]) for _, own in records]
     absent = dict.fromkeys(sorted(set().union(*features)), "_")
     return [(number, own | absent | more) for (number, own), more in zip(records, features, strict=True)]
 
@@ -37,6 +39,14 @@ def word_spans(text: str | list[Any]) -> tuple[str, list[tuple[int, int]]]:
     words = list(map(str, text))
     stops = accumulate(len(word) + 1 for word in words)
     return " ".join(words), [(stop - 1 - len(word), stop - 1) for word, stop in zip(words, stops, strict=True)]
+
+
+def _features(cell: str) -> Record:
+    """One that is called as a field is, such as Irish's Form, becomes ``feat_form``."""
+    pairs = (part.partition("=")[::2] for part in cell.split("|") if "=" in part)
+    return {
+        "feat_" * (name.lower() in (*_FIELDS, *SPAN, "text", "document")) + name.lower(): own for name, own in pairs
+    }
 
 
 def _fields(number: int, line: str) -> Record:

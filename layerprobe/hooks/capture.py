@@ -85,9 +85,10 @@ def capture(
         ids = tokenize(model, own, template=template, chat=chat, max_length=max_length).ids
         return ids, lambda: text_offsets(model, own, template, chat)
 
+    is_chat = chat or not all(isinstance(text, str) for text in texts)
     edited = placed(model, edits, texts, encode, tokens.ids)
     # One more row shows which model this is, to a probe that is saved. Edited states are no model's own.
-    parts = [tokens, *others, *([] if edited else [tokenize(model, [PHRASE], truncate=True)])]
+    parts = [tokens, *others, *([] if edited else [tokenize(model, [PHRASE], chat=is_chat, truncate=True)])]
     rows = Tokens([ids for own in parts for ids in own.ids], [span for own in parts for span in own.spans], [])
     repeated = [replace(own, roles=own.roles * len(places), reference=[*own.reference] * len(places)) for own in edited]
     job = Capture(model, rows, site_layers, Editing(model, repeated))
@@ -102,7 +103,7 @@ def capture(
         "position": position if isinstance(position, list) else str(position),
         "spans": spans is not None,
         "template": template,
-        "chat": chat or not all(isinstance(text, str) for text in texts),
+        "chat": is_chat,
         "max_length": max_length,
         "truncated": len(tokens.truncated),
     }

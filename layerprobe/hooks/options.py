@@ -75,7 +75,7 @@ def tokenize_sentences(model: Model, sentences: Sequence[str]) -> list[Choice]:
 def _within_limit(model: Model, choices: list[Choice]) -> list[Choice]:
     limit = model.max_length or np.inf
     if rows := [row for row, c in enumerate(choices) if len(c.prompt) + max(map(len, c.options)) > limit]:
-        raise RowError(f"Text longer than the limit of {limit} tokens", rows, "Shorten them, or use fewer shots.")
+        raise RowError(f"Text longer than the limit of {limit} tokens", rows, "Shorten them, or any shots.")
     return choices
 
 

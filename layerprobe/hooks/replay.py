@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from layerprobe.hooks.forward import KeysOrValues, StemCache, forward
 from layerprobe.hooks.model import Model
@@ -82,4 +81,4 @@ class Replay(StemCache):
         return super().update(keys, values, layer_idx)
 
     def _keep(self, layer: int, taken: Callable[[Tensor], Tensor], block: Any, args: Any, output: Any) -> None:
-        self.inputs[layer].append(tree_map_only(Tensor, taken, output))
+        self.inputs[layer].append(taken(output) if isinstance(output, Tensor) else (taken(output[0]), *output[1:]))

@@ -22,7 +22,7 @@ from layerprobe.hooks.packing import Batch, Group, Row, packed, padded
 from layerprobe.hooks.replay import Narrowed, Replay
 from layerprobe.hooks.sites import Tap
 from layerprobe.hooks.tokens import Ids
-from layerprobe.hooks.vetting import agrees, checked_tap, may_pack, rope_switch
+from layerprobe.hooks.vetting import agrees, checked_tap, may_pack, may_skip_blocks, rope_switch
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +74,7 @@ class Runner:
         firsts = [min([first, *(self.reads[r].start for r in self._reads_of[s])]) for s, first in enumerate(changed)]
         self._batches, is_packed = self._plan(worth=np.inf)
         narrowed = [Narrowed.to(batch, firsts) for batch in self._batches]
-        if is_packed and _size(narrowed) < 0.95 * _size(self._batches):
+        if is_packed and may_skip_blocks(self.model) and _size(narrowed) < 0.95 * _size(self._batches):
             with suppress(torch.OutOfMemoryError), inference(self.model):  # whole passes need less memory
                 self._replay, self._batches = Replay(self.model, narrowed, starts), list(narrowed)
 
@@ -97,7 +97,7 @@ class Runner:
         while True:
             try:
                 with inference(self.model):
-                    self._advance(resume_at)
+                    self._advance(resume_at if may_skip_blocks(self.model) else 0)
                     return self._run(self.batches, taps, edits, on_progress, self._replay if cache is None else cache)
             except torch.OutOfMemoryError:
                 if cache is not None:

@@ -30,6 +30,11 @@ def may_pack(model: Model) -> bool:
     )
 
 
+def may_skip_blocks(model: Model) -> bool:
+    """Gemma's later layers may take their keys and values from earlier ones."""
+    return not getattr(model.config, "num_kv_shared_layers", 0)
+
+
 def rope_switch(model: Model) -> float:
     """Past this length LongRoPE changes the frequencies for a whole batch, shared prefixes included."""
     rope = getattr(model.config, "rope_parameters", None) or {}

@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from layerprobe.errors import InputError, listing
+from layerprobe.hooks.checkpoint import Checkpoint
+from layerprobe.hooks.model import Model
 
 MAX_CHECKPOINTS = 2000
-_STEP = re.compile(r"(?:step|checkpoint|ckpt|iter)s?[-_=]?(\d+)(?![\d.]*[kKmM]\b|\d)", re.IGNORECASE)
+_STEP = re.compile(r"(?<![a-z])(?:step|checkpoint|ckpt|iter)s?[-_=]?(\d+)(?![\da-z]|[._]\d)", re.IGNORECASE)
 _MARKS = ("config.json", "adapter_config.json")
 
 
@@ -42,10 +44,21 @@ def find_stages(checkpoints: Any) -> list[Stage]:
     return sorted(stages, key=lambda own: own.step or 0)
 
 
-def _stages(given: Any) -> Iterator[Stage]:
-    step, source = given if isinstance(given, tuple) else (None, given)
-    if step is not None and step not in range(2**62):
+def checked_step(step: Any) -> int:
+    if not str(step).isdecimal():
         raise InputError(f"Got the step {step!r}. Give a whole number from 0.")
+    return int(step)
+
+
+def tokenizer_of(source: Any, trusted: bool = False) -> Any:
+    """A tokenizer, or that of a model or of its name."""
+    if isinstance(source, str | Path):
+        return Checkpoint(str(source), None, trusted).tokenizer()
+    return source.tokenizer if isinstance(source, Model) else source
+
+
+def _stages(given: Any) -> Iterator[Stage]:
+    step, source = (checked_step(given[0]), given[1]) if isinstance(given, tuple) else (None, given)
     if not isinstance(source, str | Path):
         yield Stage(step, source)
     elif not (folder := Path(source).expanduser()).is_dir():
@@ -68,4 +81,4 @@ def _step_of(folder: Path) -> int | None:
 
 
 def _step_in(name: str) -> int | None:
-    return int(found[1]) if (found := _STEP.search(name)) else None
+    return int(found[0]) if len(found := _STEP.findall(name)) == 1 else None

@@ -1,7 +1,7 @@
 """What is measured at each step, whether the model comes from a checkpoint or from a training loop."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
 from pathlib import Path
@@ -38,7 +38,7 @@ class Measures:
 
     pairs: Any = None
     examples: Any = None
-    capturing: dict[str, Any] = field(default_factory=dict)
+    capturing: Any = None
     lens: bool = False
     corpus: Iterable[Text] | None = None
     lens_steps: int = 200
@@ -47,6 +47,8 @@ class Measures:
 
     def __post_init__(self) -> None:
         check_counts(10**6, lens_steps=self.lens_steps, seed=self.seed)
+        self.capturing = dict(self.capturing or {})
+        self.layers, self.notes = self.capturing.pop("layers", self.layers), list[str]()
         self.lens = self.lens or self.corpus is not None
         if self.pairs is None and (self.examples is None or self.lens):
             raise InputError("Got no pairs. Give some; only a sweep of labelled examples (--sweep) needs none.")
@@ -57,7 +59,7 @@ class Measures:
             self.corpus = corpus
         if self.examples is not None:
             self.examples = self.examples if isinstance(self.examples, Examples) else read_examples(self.examples)
-            protocol_of(self.examples, {"seed": self.seed})
+            self.notes = protocol_of(self.examples, {"seed": self.seed}).notes + self.examples.doubts()
 
     def at(self, model: Model, store: str | Path | None) -> Frames:
         frames, deep = {}, []
@@ -80,7 +82,7 @@ class Measures:
     def result(self, records: dict[Any, Frames], settings: dict[str, Any]) -> DynamicsResult:
         frames = {kind: own.astype({"step": "Int64"}) for kind, own in stacked(records, ["step"]).items()}
         frames |= self.task.listing() if self.task else {}
-        run = run_record("dynamics", settings | self.settings, self.data_hash, [])
+        run = run_record("dynamics", settings | self.settings, self.data_hash, self.notes)
         return DynamicsResult(frames.pop("metrics"), run, frames)
 
     @property

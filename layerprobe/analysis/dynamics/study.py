@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from layerprobe import workers
-from layerprobe.analysis.dynamics.checkpoints import find_stages
+from layerprobe.analysis.dynamics.checkpoints import find_stages, tokenizer_of
 from layerprobe.analysis.dynamics.measuring import Measures
 from layerprobe.analysis.dynamics.result import DynamicsResult
 from layerprobe.hooks.checkpoint import Checkpoint
@@ -47,13 +47,12 @@ def dynamics(
         store: A folder that keeps each finished checkpoint's scores, so that an interrupted study resumes.
         loading: Arguments of :func:`load_model`, such as ``dtype`` and ``device``.
     """
-    measures = Measures(pairs, examples, capturing or {}, lens, corpus, lens_steps, layers, seed)
+    measures = Measures(pairs, examples, capturing, lens, corpus, lens_steps, layers, seed)
     stages, trusted = find_stages(checkpoints), loading.get("trust_remote_code", False)
     for stage in stages:  # a mistyped name is found now, not after hours
         if isinstance(stage.source, str | Path):
             Checkpoint(str(stage.source), stage.revision, trusted)
-    if isinstance(tokenizer, str | Path):
-        tokenizer = Checkpoint(str(tokenizer), None, trusted).tokenizer()
+    tokenizer = tokenizer_of(tokenizer, trusted)
     records = {}
     used: list[dict[str, Any]] = []
     for stage in stages:

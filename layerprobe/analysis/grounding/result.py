@@ -10,6 +10,7 @@ from layerprobe.analysis.dynamics import figures
 from layerprobe.analysis.dynamics.result import DynamicsResult
 from layerprobe.analysis.lens.result import TUNED, by_condition, lens_lines
 from layerprobe.analysis.style import draw, legend_below, panels
+from layerprobe.errors import InputError
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -45,6 +46,8 @@ class GroundingResult(DynamicsResult):
     def plot_tuned_lens(self, *, figure: Figure | None = None) -> Figure:
         """Surprisal and gain by layer, at the three steps where a lens was fitted."""
         rows = self.layers[self.layers.variant == TUNED]
+        if rows.empty:
+            raise InputError("A model of one layer has no tuned lens. Train a deeper one.")
         return lens_lines({f"step {step:,}": own for step, own in rows.groupby("step")}, figure)
 
     def plot_cooccurrence(self, *, figure: Figure | None = None) -> Figure:

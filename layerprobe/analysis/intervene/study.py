@@ -32,19 +32,15 @@ from layerprobe.texts import as_chats, as_string
 MAX_CLASSES = 20  # each is a pass of its own at every layer
 
 
-def erasure(states: Any, labels: Iterable[Any], **where: Any) -> Erase:
+def erasure(states: Any, labels: Any, **where: Any) -> Erase:
     """The edit after which no linear probe can read these labels from these ``[example, unit]`` states (LEACE).
 
     ``where`` is ``layers=``, ``site=`` and ``at=``, which should be those of the states.
     """
+    labels = labels.labels if isinstance(labels, Examples) else labels.tolist() if hasattr(labels, "tolist") else labels
     states, codes = np.asarray(states, dtype=float), pd.factorize(pd.Series(list(labels)))[0]
-    if (
-        states.ndim < 2
-        or len(states) != len(codes)
-        or codes.max(initial=0) < 1
-        or codes.min() < 0
-        or not np.isfinite(states).all()
-    ):
+    fits = states.ndim > 1 and len(states) == len(codes) and np.isfinite(states).all()
+    if not (fits and codes.max(initial=0) > 0 and codes.min() == 0):
         raise InputError("Give finite [example, unit] states, with one label each and two classes or more.")
     return Erase(*fit_eraser(states.reshape(len(states), -1), codes), **where)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -11,6 +12,7 @@ from layerprobe.analysis.lens.tuned import TunedLens
 from layerprobe.analysis.report import interval, with_intervals
 from layerprobe.analysis.result import Result
 from layerprobe.analysis.style import LABELS, draw, legend_below, panels, series_style
+from layerprobe.errors import InputError
 
 LOGIT, TUNED = "logit lens", "tuned lens"
 
@@ -37,6 +39,12 @@ class LensResult(Result):
     def plot(self, *, figure: Figure | None = None) -> Figure:
         """Surprisal, gain and pair accuracy by layer; for questions, accuracy and ECE."""
         return lens_lines(dict(list(self.table.groupby("variant", sort=False))), figure)
+
+    def save(self, folder: str | Path) -> Path:
+        """As for any result, but a tuned lens in the folder is never replaced by none."""
+        if self.fitted is None and (Path(folder).expanduser() / TunedLens.file_names()[0]).exists():
+            raise InputError(f"{folder} holds a tuned lens, which would be lost. Use it (--tuned), or choose another.")
+        return super().save(folder)
 
     def mistakes(self, count: int = 10) -> pd.DataFrame:
         """What the last layer that was read gets wrong most confidently."""

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from functools import partial
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,13 @@ from layerprobe.analysis.result import SCORE_COLUMNS, digest, run_record
 from layerprobe.analysis.score.result import ScoreResult
 from layerprobe.analysis.sweep.result import SweepResult
 from layerprobe.analysis.sweep.saved import SavedProbe
+from layerprobe.analysis.sweep.tasks import with_rare
 from layerprobe.data.examples import Examples
+from layerprobe.data.tables import plain_name
 from layerprobe.errors import InputError, RowError, listing, renumbered
 from layerprobe.hooks.capture import capture
 from layerprobe.hooks.model import Model, load_model
-from layerprobe.hooks.tokens import Span, text_offsets
+from layerprobe.hooks.tokens import Offsets, Span, covered, text_offsets
 from layerprobe.probes.splits import linked_groups
 from layerprobe.texts import Text, as_string, check_texts, content, listed
 
@@ -48,28 +51,26 @@ def score(
         store: A folder that keeps the activations.
         loading: Arguments of :func:`load_model`, such as ``device``.
     """
-    saved = probe.fitted if isinstance(probe, SweepResult) else SavedProbe.load(probe)
-    if saved is None:
-        raise InputError("Only a linear probe on unedited states from capture() is saved. Use result.probe() instead.")
+    saved = SavedProbe.load(probe) if isinstance(probe, str | Path) else getattr(probe, "fitted", probe)
+    if not isinstance(saved, SavedProbe):
+        raise InputError("Give a sweep's result or folder. Only a linear probe on unedited states of texts is saved.")
     known, examples = saved.settings, texts if isinstance(texts, Examples) else None
-    check_texts(
-        texts := examples.texts if examples is not None else [texts] if isinstance(texts, str) else listed(texts)
+    texts, spans = (
+        (examples.texts, examples.spans) if examples else ([texts] if isinstance(texts, str) else listed(texts), None)
     )
-    owners, spans = list(range(len(texts))), examples.spans if examples is not None else None
-    if known["spans"] and spans is None:
-        owners, spans = _flat([[word.span() for word in _WORD.finditer(content(text))] for text in texts])
-    elif spans and not known["spans"]:
-        raise InputError("This probe reads whole texts, and these examples are words or spans. Give whole texts.")
-    labels = _labels(examples, known["classes"]) if examples and len(examples.labels) == len(owners) else None
+    check_texts(texts)
+    if not known["chat"] and (chats := [row for row, text in enumerate(texts) if not isinstance(text, str)]):
+        raise RowError("A chat, though the probe was fitted on plain texts,", chats, "Give plain texts.")
+    if bool(spans) != known["spans"] and (spans or (examples and examples.labels)):
+        kinds = ("whole texts", "words or spans")[:: -1 if known["spans"] else 1]
+        raise InputError("This probe reads {0}, and these examples are {1}. Give {0}.".format(*kinds))
+    labels = _labels(examples, known["classes"] + known["rare"]) if examples and examples.labels else None
+    loaded, owners = _model(known, model, loading), list(range(len(texts)))
+    if known["spans"] and not spans:
+        owners, spans = _flat(
+            list(map(_words, texts, text_offsets(loaded, texts, known["template"], known["chat"]), strict=True))
+        )
 
-    recorded = (
-        {"source": known["model"], "revision": known["revision"], "dtype": known["dtype"]}
-        if model is None
-        else {"source": model}
-    )
-    loaded = load_model(**recorded | {name: own for name, own in loading.items() if own}, lazy=True)
-    if known["layer"] >= loaded.n_layers:
-        raise InputError(f"This was fitted on layer {known['layer']} of {known['model']}, which {loaded.name} lacks.")
     reading = {name: known[name] for name in ("site", "template", "chat", "max_length")}
     read: Any = partial(capture, loaded, layers=known["layer"], truncate=truncate, store=store, **reading)
     pooling, rows = known["pooling"], [texts[row] for row in owners]
@@ -88,13 +89,32 @@ def score(
     predictions["text"] = list(map(as_string, rows))
     frames = {"predictions": predictions}
     if highlight > 0 and not isinstance(pooling, list):
-        per_token = lambda own, places: saved.predict(loaded, read(own, spans=places, truncate=True))  # noqa: E731
+
+        def per_token(own: list[Text], places: list[Span]) -> np.ndarray:
+            return saved.predict(loaded, read(own, spans=places, truncate=True))
+
         frames["tokens"] = _tokens(loaded, known, rows, spans, outputs, per_token, highlight)
     notes = [f"{cut:,} texts were truncated."] if (cut := acts.settings["truncated"]) else []
     run = run_record("score", known | loaded.settings() | {"n_texts": len(set(predictions.text))}, digest(rows), notes)
-    return ScoreResult(
-        _table(outputs, labels, known["classes"], linked_groups(len(rows), predictions.text)), run, frames
-    )
+    return ScoreResult(_table(outputs, labels, known, linked_groups(len(rows), predictions.text)), run, frames)
+
+
+def _model(known: dict[str, Any], given: Model | str | None, loading: dict[str, Any]) -> Model:
+    recorded = {"source": known["model"], "revision": known["revision"], "dtype": known["dtype"]}
+    options = (recorded if given is None else {"source": given}) | {name: own for name, own in loading.items() if own}
+    try:
+        model = load_model(**options, lazy=True)
+    except InputError as error:
+        raise InputError(f"{error} Name the probe's model with model= (--model).") from error
+    if known["layer"] >= model.n_layers:
+        raise InputError(f"This was fitted on layer {known['layer']} of {known['model']}, which {model.name} lacks.")
+    return model
+
+
+def _words(text: Text, offsets: Offsets) -> list[Span]:
+    """Without those that the tokenizer drops, such as a soft hyphen."""
+    spans = [word.span() for word in _WORD.finditer(content(text))]
+    return list(compress(spans, covered(offsets, spans).any(1)))
 
 
 def _flat(by_text: list[list[Span]]) -> tuple[list[int], list[Span]]:
@@ -102,10 +122,10 @@ def _flat(by_text: list[list[Span]]) -> tuple[list[int], list[Span]]:
 
 
 def _labels(examples: Examples, classes: list[Any]) -> np.ndarray:
-    codes = {name: code for code, name in enumerate(classes)}
-    found = (
-        pd.Series(examples.labels).map(codes.get) if classes else pd.to_numeric(pd.Series(examples.labels), "coerce")
-    )
+    """A file with only some of the classes may have been read as numbers or booleans, so its spelling counts too."""
+    codes = {key: code for code, name in enumerate(classes) for key in (name, plain_name(name))}
+    pairs = zip(examples.labels, map(plain_name, examples.label_cells), strict=True)
+    found = pd.to_numeric(pd.Series([codes.get(a, codes.get(b)) if classes else a for a, b in pairs]), "coerce")
     if found.isna().any():
         remedy = f"It predicts {listing(classes) or 'numbers'}. Change or remove those rows, or score without labels."
         raise RowError("A label that the probe does not know", np.flatnonzero(found.isna()), remedy)
@@ -119,8 +139,8 @@ def _columns(outputs: np.ndarray, classes: list[Any]) -> dict[str, Any]:
     return columns | {f"p_{name}": np.exp(outputs[:, code]) for code, name in enumerate(classes)}
 
 
-def _table(outputs: np.ndarray, labels: np.ndarray | None, classes: list[Any], groups: np.ndarray) -> pd.DataFrame:
-    bootstrap, rows = Bootstrap(groups, Bins(), 1000, 0), []
+def _table(outputs: np.ndarray, labels: np.ndarray | None, known: dict[str, Any], groups: np.ndarray) -> pd.DataFrame:
+    bootstrap, classes, rare = Bootstrap(groups, Bins(), 1000, 0), known["classes"], len(known["rare"])
     if classes:
         shares = bootstrap.mean(outputs.argmax(1) == np.arange(len(classes))[:, None])
         rows = [
@@ -128,11 +148,12 @@ def _table(outputs: np.ndarray, labels: np.ndarray | None, classes: list[Any], g
         ]
     else:
         rows = bootstrap.rows(("all",), {"mean": bootstrap.mean(outputs[:, 0])})
-    if labels is not None:
-        samples = (
-            bootstrap.score(outputs, labels, ranked=True) if classes else bootstrap.regression(outputs[:, 0], labels)
+    if labels is not None and classes:
+        rows += bootstrap.rows(
+            ("all",), bootstrap.score(with_rare(outputs, rare, known["n_examples"]), labels, True, rare)
         )
-        rows += bootstrap.rows(("all",), samples)
+    elif labels is not None:
+        rows += bootstrap.rows(("all",), bootstrap.regression(outputs[:, 0], labels))
     return pd.DataFrame(rows, columns=["predicted", *SCORE_COLUMNS])
 
 

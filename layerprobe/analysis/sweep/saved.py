@@ -1,18 +1,20 @@
 """A sweep's best probe, with all that it takes to go from raw text to its predictions."""
 
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 from jaxtyping import Float
 
 from layerprobe.analysis.fitted import Fitted, check_same_model
+from layerprobe.analysis.sweep.protocol import Protocol
 from layerprobe.hooks.activations import Activations
 from layerprobe.probes.calibration import scaled
 from layerprobe.probes.crossfit import Fit
 from layerprobe.probes.estimators import margins_to_log_probabilities
 lazy from layerprobe.hooks.model import Model
 
-_KEPT = ("model", "revision", "dtype", "template", "chat", "max_length", "site", "spans")
+_KEPT = ("model", "revision", "dtype", "template", "chat", "max_length", "spans")
 
 
 class SavedProbe(Fitted):
@@ -21,12 +23,15 @@ class SavedProbe(Fitted):
     KIND = "probe"
 
     @classmethod
-    def of(cls, acts: Activations, layer: Any, fit: Fit, run: dict[str, Any]) -> Self | None:
+    def of(cls, acts: Activations, layer: Any, fit: Fit, protocol: Protocol) -> Self | None:
         """None for an array, or for edited states, which no text alone leads to."""
         if acts.signature is None:
             return None
-        settings = {name: run["settings"][name] for name in _KEPT} | {"layer": layer, "classes": run["classes"]}
-        settings |= {"pooling": acts.settings["position"], "temperature": fit.temperature if run["classes"] else None}
+        settings = {name: acts.settings[name] for name in _KEPT} | {"site": acts.site, "layer": layer}
+        settings |= {"pooling": acts.settings["position"], "temperature": fit.temperature if protocol.classes else None}
+        settings |= {"classes": protocol.classes, "rare": protocol.rare, "n_examples": len(acts)}
+        if (folder := Path(settings["model"])).is_dir():  # it will be used from elsewhere
+            settings["model"] = str(folder.absolute())
         weights = {"coef": fit.estimator.coef_, "intercept": fit.estimator.intercept_}
         return cls(settings, weights | {"signature": acts.signature(f"{acts.site}.{layer}")})
 

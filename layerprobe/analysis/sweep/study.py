@@ -141,7 +141,7 @@ def sweep(
         estimators = []
     scores = [(c.variant, c.layer, metric, *score) for c in conditions for metric, score in c.scored.scores.items()]
     table = pd.DataFrame(scores, columns=["variant", "layer", *SCORE_COLUMNS]).astype({"layer": "Int64"})
-    saved = None if estimators else SavedProbe.of(acts, best.layer, best.fits[0], run)
+    saved = None if estimators else SavedProbe.of(acts, best.layer, best.fits[0], protocol)
     return (SweepResult if protocol.classes else RegressionResult)(table, run, frames, arrays, estimators, fitted=saved)
 
 
@@ -159,8 +159,12 @@ def check_extras(
 def _like(acts: Activations, untrained: Any) -> Activations:
     other = untrained if isinstance(untrained, Activations) else Activations.of_array(untrained)
     same_places = other.texts is None or acts.texts is None or (other.texts, other.spans) == (acts.texts, acts.spans)
+    if other.texts is not None and acts.signature:
+        same_places &= other.site == acts.site and all(
+            other.settings[n] == acts.settings[n] for n in ("position", "template", "chat")
+        )
     if not (same_places and len(other) == len(acts) and set(acts.layers) <= set(other.layers)):
-        raise InputError("The untrained model's activations are of other texts or layers. Capture both alike.")
+        raise InputError("The untrained model's activations are of other texts, places or layers. Capture both alike.")
     return other
 
 

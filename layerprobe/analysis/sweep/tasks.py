@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -59,9 +60,10 @@ class Classification:
         return averaged(inner, outer, labels, weighing, converged=converged)
 
     def scored(self, fits: Sequence[Fit], labels: Codes) -> Scored:
-        raw = self._with_rare(np.concatenate([fit.test for fit in fits]))
-        calibrated = self._with_rare(np.concatenate([scaled(fit.test, fit.temperature) for fit in fits]))
-        samples = self.bootstrap.score(raw, labels, ranked=True)
+        padded = partial(with_rare, rare=len(self.protocol.rare), rows=len(self.protocol.labels))
+        raw = padded(np.concatenate([fit.test for fit in fits]))
+        calibrated = padded(np.concatenate([scaled(fit.test, fit.temperature) for fit in fits]))
+        samples = self.bootstrap.score(raw, labels, ranked=True, rare=len(self.protocol.rare))
         (confidence, correct), tempered = top_label(raw, labels), top_label(calibrated, labels)
         samples["ece_scaled"] = self.bootstrap.ece(*tempered)
         scores = {metric: self.bootstrap.estimate(metric, samples[metric]) for metric in METRICS}
@@ -71,14 +73,6 @@ class Classification:
         columns |= {"confidence": confidence, "confidence_scaled": tempered[0]}
         columns |= {f"p_{name}": np.exp(raw[:, index]) for index, name in enumerate(self.protocol.classes)}
         return Scored(scores, samples["accuracy"], columns)
-
-    def _with_rare(self, logs: LogProbabilities) -> LogProbabilities:
-        """A class too rare to fit is never predicted. It gets the probability of one row in all, for a finite loss."""
-        rare, rows = len(self.protocol.rare), len(self.protocol.labels)
-        if not rare:
-            return logs
-        share = min(1 / rows, 1 / (len(self.protocol.classes) + 1) / rare)
-        return np.hstack([logs + np.log1p(-rare * share), np.full((len(logs), rare), np.log(share))])
 
 
 @dataclass(frozen=True)
@@ -129,3 +123,11 @@ def task_for(protocol: Protocol, bootstrap: Bootstrap, probe: Any) -> Task:
         by_code = {code: weights.get(name, 1) for code, name in enumerate(protocol.classes)}
         probe = clone(probe).set_params(class_weight=by_code)
     return Classification(protocol, bootstrap, probe)
+
+
+def with_rare(logs: LogProbabilities, rare: int, rows: int) -> LogProbabilities:
+    """A class too rare to fit is never predicted. It gets the probability of one row in all, for a finite loss."""
+    if not rare:
+        return logs
+    share = min(1 / rows, 1 / (logs.shape[1] + 1) / rare)
+    return np.hstack([logs + np.log1p(-rare * share), np.full((len(logs), rare), np.log(share))])

@@ -84,9 +84,7 @@ class TransferResult(Result):
 
     def pictures(self) -> Iterator[tuple[str, Figure, str]]:
         if len(self.best_layers) > 1:
-            caption = (
-                "Held-out accuracy of each data set's best probe. No test text or group was trained on in any set."
-            )
+            caption = "Held-out accuracy of each data set's best probe."
             yield "datasets", self.plot(figure=Figure()), caption
             caption = "A low accuracy with a high AUROC means the right direction and the wrong threshold."
             yield "by-layer", self.plot_by_layer(figure=Figure()), caption

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -45,9 +46,11 @@ def transfer(
     rows, target = {str(name): Rows.of(*own) for name, own in sets.items()}, workers.checked_device(device)
     first = next(iter(rows.values()))
     layers, shapes = first.acts.layers, {own.acts.layer(own.acts.layers[0]).shape[1:] for own in rows.values()}
-    if len(shapes) > 1 or len({(own.acts.settings.get("model"), own.acts.layers) for own in rows.values()}) > 1:
-        raise InputError("The data sets differ in their model, layers or width. Capture them all alike.")
-    parts = [_Part(name, rows[name], own, seed) for name, own in _protocols(rows, test_size, seed).items()]
+    kinds = {repr([own.acts.site_layers, *map(own.acts.settings.get, ("model", "position"))]) for own in rows.values()}
+    if len(shapes) > 1 or len(kinds) > 1:
+        raise InputError("The data sets differ in their model, site, layers or position. Capture them all alike.")
+    protocols, notes = _protocols(rows, test_size, seed)
+    parts = [_Part(name, rows[name], own, seed) for name, own in protocols.items()]
 
     def fit(layer: int) -> list[tuple[Scaling, Fit]]:
         found = []
@@ -64,7 +67,10 @@ def transfer(
     scores, predictions = zip(*(own for outcome in outcomes for own in outcome), strict=True)
 
     settings = first.settings(None, test_size, seed) | {"data": ", ".join(rows), "probe": str(probe)}
-    notes = warned([f"{own.name}: {note}" for own in parts for note in own.rows.notes(own.protocol)])
+    notes = warned(
+        [f"Across the sets: {note}" for note in notes]
+        + [f"{own.name}: {note}" for own in parts for note in own.rows.notes(own.protocol)]
+    )
     run = run_record("transfer", settings, digest([own.rows.content(own.protocol) for own in parts]), notes)
     run["best_layers"] = {own.name: min(layers, key=lambda n: fits[n][i][1].loss) for i, own in enumerate(parts)}
     table = pd.DataFrame([row for own in scores for row in own], columns=[*KEYS, *SCORE_COLUMNS])
@@ -89,27 +95,26 @@ def _is_set(given: Any) -> bool:
     return isinstance(given, tuple) and len(given) in (2, 3)
 
 
-def _protocols(rows: dict[str, Rows], test_size: float, seed: int) -> dict[str, Protocol]:
+def _protocols(rows: dict[str, Rows], test_size: float, seed: int) -> tuple[dict[str, Protocol], list[str]]:
     """One split of all the sets together, so that a city that is trained on is not tested in its negation."""
     alone = {name: own.protocol(None, test_size, seed) for name, own in rows.items()}
     classes = {name: own.classes + own.rare for name, own in alone.items()}
     if len({frozenset(own) for own in classes.values()}) > 1:
         raise InputError(f"The data sets have other classes: {listing(classes.items(), 4)}. Label them alike.")
-    if not all(own.split is not None for own in rows.values()):
-        labels = [label for own in rows.values() for label in own.labels]
-        keys = [key for own in rows.values() for key in own.acts.keys]
-        texts = [text for own in rows.values() for text in own.texts or own.acts.keys]
-        groups = [
-            str(group) for own in rows.values() for group in (own.acts.keys if own.groups is None else own.groups)
-        ]
-        joint = make_protocol(labels, [keys, texts], groups, test_size=test_size, seed=seed)
-        marks = iter(np.where(np.isin(range(len(labels)), joint.tested), "test", "train"))
-        for name, own in rows.items():
-            split = [next(marks) for _ in range(len(own.acts))]
-            alone[name] = replace(own, split=split).protocol(None, test_size, seed)
+    marks = [mark for own in rows.values() for mark in (() if own.split is None else own.split)]
+    labels = [label for own in rows.values() for label in own.labels]
+    if 0 < len(marks) < len(labels):
+        raise InputError("Only some of the data sets bring their own split. Give one for all, or for none.")
+    keys = [key for own in rows.values() for key in own.acts.keys]
+    texts = [text for own in rows.values() for text in own.texts or own.acts.keys]
+    groups = [str(group) for own in rows.values() for group in (own.acts.keys if own.groups is None else own.groups)]
+    joint = make_protocol(labels, [keys, texts], groups, marks or None, test_size=test_size, seed=seed)
+    sides = iter(np.where(np.isin(range(len(labels)), joint.tested), "test", "train"))
+    for name, own in rows.items():
+        alone[name] = replace(own, split=list(islice(sides, len(own.acts)))).protocol(None, test_size, seed)
     if rare := {name for own in alone.values() for name in own.rare}:
         raise InputError(f"Some data set has too few rows of {listing(rare)} to fit them. Merge or remove those.")
-    return alone
+    return alone, joint.notes * (len(rows) > 1)
 
 
 def _tested(parts: list[_Part], fits: dict[int, list[tuple[Scaling, Fit]]], layer: int) -> Iterator[tuple[Any, Any]]:
