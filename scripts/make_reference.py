@@ -6,6 +6,7 @@ from annotationlib import Format
 from pathlib import Path
 
 import layerprobe as lp
+from layerprobe.analysis.result import Result
 
 PAGE = Path(__file__).parents[1] / "docs/api.md"
 _HEAD = "# API reference\n\n`python scripts/make_reference.py` builds this page from the docstrings.\n"
@@ -27,7 +28,11 @@ def prose(thing):
 
 
 def members(kind):
-    ours = [base for base in kind.__mro__ if base.__module__.startswith("layerprobe")]
+    ours = [
+        base
+        for base in kind.__mro__
+        if base.__module__.startswith("layerprobe") and (base is kind or base is not Result)
+    ]
     for name in dict.fromkeys(name for base in ours for name in vars(base) if not name.startswith("_")):
         member = getattr(kind, name)
         if (isinstance(member, property) or inspect.isroutine(member)) and member.__doc__ and name != "pictures":
@@ -44,7 +49,7 @@ def page():
         parts += [f"## {name}\n", *([] if is_made else [f"`{call(name, thing)}`\n"]), prose(thing) + "\n"]
         if inspect.isclass(thing) and (listed := list(members(thing))):
             parts.append("\n".join(listed) + "\n")
-    return "\n".join(parts)
+    return "\n".join([*parts, "## Every result\n", prose(Result) + "\n", *members(Result), ""])
 
 
 if __name__ == "__main__":

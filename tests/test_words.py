@@ -70,7 +70,7 @@ def test_a_list_of_labels_is_one_for_each_word(tmp_path):
         tokens=datasets.List(datasets.Value("string")), tags=datasets.List(datasets.ClassLabel(names=tags))
     )
     pd.DataFrame({"tokens": [words], "tags": [tags]}).to_csv(tmp_path / "tags.csv", index=False)
-    spans = {"text": [" ".join(words)] * 3, "label": tags, "from": [0, 13, 15], "to": [12, 14, 27]}
+    spans = {"text": [" ".join(words)] * 3, "label": tags, "from": ["0", " 13.0", 15], "to": [12, 14, 27]}
     for examples in (
         lp.read_examples([{"text": " ".join(words), "label": tags}]),
         lp.read_examples(

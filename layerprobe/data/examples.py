@@ -10,6 +10,7 @@ from typing import Any
 from unicodedata import normalize
 
 import numpy as np
+import pandas as pd
 
 from layerprobe.data.tables import Table, as_typed, is_empty, parsed, plain_name, read_table
 from layerprobe.data.words import SPAN, word_spans
@@ -184,12 +185,13 @@ def _by_word(table: Table, text: str, label: str) -> Table:
 def _spans(table: Table, names: Sequence[str], texts: list[Any]) -> list[tuple[int, int]]:
     if len(names) != 2:
         raise InputError(f"Got the span columns {listing(names)}. Name two, as in start,stop.")
-    edges = (
-        [int(own) if (own := as_typed(cell).strip()).isdecimal() else -1 for cell in table.column(n)] for n in names
-    )
+    numbers = (pd.to_numeric(pd.Series(table.column(name)).map(as_typed).str.strip(), "coerce") for name in names)
+    edges = (own.where(own % 1 == 0, -1).clip(-1, 2**31).astype(int).tolist() for own in numbers)
     spans = list(zip(*edges, strict=True))
     if rows := [row for row, (a, b) in enumerate(spans) if not 0 <= a < b <= len(content(texts[row]))]:
-        raise RowError("A span outside its text", rows, "Count characters from 0, and leave the end out.")
+        raise RowError(
+            "A span outside its text", rows, "Give whole numbers of characters from 0, and leave the end out."
+        )
     return spans
 
 

@@ -95,7 +95,7 @@ def make_protocol(
 
 
 def _numbers(labels: pd.Series) -> np.ndarray:
-    numbers = pd.to_numeric(labels, errors="coerce").to_numpy(float)
+    numbers = pd.to_numeric(labels.replace("\N{MINUS SIGN}", "-", regex=True), errors="coerce").to_numpy(float)
     if not (finite := np.isfinite(numbers)).all():
         cause = f"The label {listing(labels[~finite].unique(), 3)} is no number"
         raise RowError(cause, np.flatnonzero(~finite), "Write numbers as in 1234.5, or use the logistic probe.")
