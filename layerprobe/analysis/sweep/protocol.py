@@ -180,8 +180,8 @@ def _without_rare(whole: Protocol) -> Protocol:
         kept = labels[train] < known
         splits.append(Split(train[kept], test, np.unique(folds[kept], return_inverse=True)[1]))
     note = (
-        f"Too few training groups have the label {listing(names[known:])} to fit it. Its "
-        f"{(labels[whole.tested] >= known).sum():,} test rows count as mistakes."
+        f"Too few training groups have the label {listing(names[known:])} to fit it. Such rows are left out of "
+        f"training, and the {(labels[whole.tested] >= known).sum():,} test rows among them count as mistakes."
     )
     if all(isinstance(name, int | float) for name in names):
         note += " If the labels are amounts, use probe='ridge' (--probe ridge)."
