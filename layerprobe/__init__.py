@@ -38,6 +38,8 @@ lazy from layerprobe.analysis.routing.result import RoutingResult as RoutingResu
 lazy from layerprobe.analysis.routing.study import routing as routing
 lazy from layerprobe.analysis.score.result import ScoreResult as ScoreResult
 lazy from layerprobe.analysis.score.study import score as score
+lazy from layerprobe.analysis.sweep.compare import CompareResult as CompareResult
+lazy from layerprobe.analysis.sweep.compare import compare as compare
 lazy from layerprobe.analysis.sweep.figures import plot_models as plot_models
 lazy from layerprobe.analysis.sweep.result import RegressionResult as RegressionResult
 lazy from layerprobe.analysis.sweep.result import SweepResult as SweepResult

@@ -292,3 +292,17 @@ def test_transfer_checks_the_splits_that_sets_bring():
 
 def test_an_eraser_takes_tensors():
     assert len(lp.erasure(torch.tensor(noise(40, 5)), torch.arange(40) % 2).direction) == 1
+
+
+@pytest.mark.parametrize(("probe", "metric"), [("logistic", "accuracy"), ("ridge", "r2")])
+def test_two_sweeps_are_compared_row_by_row(probe, metric, cli, tmp_path):
+    labels, states = np.arange(400) % 2, noise(2, 400, 3)
+    weak, strong = (lp.sweep(states + size * labels[:, None], labels, probe=probe) for size in (0.6, 2))
+    folders = [own.save(tmp_path / name).parent for name, own in (("weak", weak), ("strong", strong), ("same", weak))]
+    assert cli("compare", *folders, "--out", tmp_path / "out")[0] == 0
+    gaps = lp.load_result(tmp_path / "out").table.query("metric.str.endswith('_vs_first')").set_index("sweep")
+    wanted = scores(strong, metric)[strong.best_layer] - scores(weak, metric)[weak.best_layer]
+    assert gaps.value["strong"] == pytest.approx(wanted) and gaps.low["strong"] > 0
+    assert gaps.low["same"] == gaps.high["same"] == 0
+    with pytest.raises(lp.InputError, match="cannot be paired"):
+        lp.compare({"a": weak, "b": lp.sweep(states, labels, probe=probe, seed=1)})

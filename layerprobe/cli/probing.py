@@ -240,4 +240,9 @@ def score(
         )
 
 
-COMMANDS = (demo, sweep, capture, score, transfer, locate, intervene)
+def compare(folders: Annotated[list[Path], Argument(help="Two or more sweeps' output folders.")], out: Out) -> str:
+    """Overlay sweeps of the same examples, and test each best layer against the first's."""
+    return reported(lp.compare(by_name(folders)), out)
+
+
+COMMANDS = (demo, sweep, capture, compare, score, transfer, locate, intervene)

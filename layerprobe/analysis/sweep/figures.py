@@ -40,10 +40,11 @@ _STYLES: dict[str, dict[str, Any]] = {
     CONTROL_TASK: {"color": "#882255", "marker": "1", "markersize": 5},
     RANDOM_WEIGHTS: {"color": "#997700", "marker": "+", "markersize": 4},
 }
+SHOWN = {"accuracy": ("accuracy", "ece"), "r2": ("r2", "spearman")}  # by a task's headline
 _CONTROLS = ("shuffled", "majority", "mean", "words", WORD_MAJORITY, CONTROL_TASK, RANDOM_WEIGHTS)
 
 
-def by_layer(table: pd.DataFrame, figure: Figure | None, metrics: Sequence[str] = ("accuracy", "ece")) -> Figure:
+def by_layer(table: pd.DataFrame, figure: Figure | None, metrics: Sequence[str]) -> Figure:
     sampled = [variant for variant in table.variant.unique() if variant.startswith("sample_k")]
     styles = _STYLES | {variant: series_style(index) for index, variant in enumerate(sampled)}
     with panels(figure, 2, (7.2, 3.5)) as (figure, axes):
@@ -143,25 +144,26 @@ def plot_models(
     named = (
         results.items() if isinstance(results, Mapping) else [(r.settings.get("model", "array"), r) for r in results]
     )
-    metrics = metrics or (("accuracy", "ece") if all(own.run["classes"] for _, own in named) else ("r2", "spearman"))
+    series = []
+    for name, result in named:
+        metrics, rows = metrics or SHOWN[result.HEADLINE], result.table[result.table.variant == variant]
+        if missing := set(metrics) - set(rows.metric):
+            known = listing(result.table.variant.unique())
+            raise InputError(f"{name} has no {listing(missing)} for {variant!r}. It has {known}.")
+        series.append((name, rows, result.settings["n_layers"]))
+    if not metrics or not series:
+        raise InputError("Got no sweeps. Pass results by name, as in {'small': result}.")
+    return by_depth(series, metrics, figure)
+
+
+def by_depth(series: Sequence[tuple[str, pd.DataFrame, int]], metrics: Sequence[str], figure: Figure | None) -> Figure:
+    """Each series is a name, one variant's rows, and its model's number of layers."""
     with panels(figure, len(metrics), (3.6 * len(metrics), 3.1)) as (figure, axes):
-        for index, (name, result) in enumerate(named):
+        for index, (name, table, n_layers) in enumerate(series):
+            label = f"{name} ({index + 1})" if name in [own[0] for own in series[:index]] else name
             for ax, metric in zip(axes, metrics, strict=True):
-                rows = rows_of(result.table, variant, metric)
-                if rows.empty:
-                    raise InputError(
-                        f"{name} has no {metric!r} for {variant!r}. It has {listing(result.table.variant.unique())}."
-                    )
-                rows = rows.assign(depth=rows.layer / max(1, result.settings["n_layers"] - 1))
-                repeated = any(line.get_label() == name for line in ax.lines)
-                draw(
-                    ax,
-                    rows,
-                    f"{name} ({index + 1})" if repeated else name,
-                    band=True,
-                    x="depth",
-                    **series_style(index),
-                )
+                rows = table[table.metric == metric].assign(depth=lambda own, n=n_layers: own.layer / max(1, n - 1))
+                draw(ax, rows, label, band=True, x="depth", **series_style(index))
                 ax.set(xlabel="Relative depth", ylabel=LABELS.get(metric, metric))
         legend_below(figure, axes, title="Bands: 95% intervals", columns=2)
     return figure

@@ -120,8 +120,8 @@ class SweepResult(Result):
         )
 
     def plot(self, *, figure: Figure | None = None) -> Figure:
-        """Accuracy and ECE by layer."""
-        return figures.by_layer(self.table, figure)
+        """Accuracy and ECE by layer; for a regression, R² and Spearman's rho."""
+        return figures.by_layer(self.table, figure, figures.SHOWN[self.HEADLINE])
 
     def plot_selectivity(self, *, figure: Figure | None = None) -> Figure:
         """Selectivity and compression by layer, whichever were asked for."""
@@ -211,10 +211,6 @@ class RegressionResult(SweepResult):
     """A sweep with the ridge probe. Its metrics are ``r2``, ``spearman`` and ``rmse``."""
 
     HEADLINE = "r2"
-
-    def plot(self, *, figure: Figure | None = None) -> Figure:
-        """R² and Spearman's rho by layer."""
-        return figures.by_layer(self.table, figure, ("r2", "spearman"))
 
     def plot_reliability(
         self, layer: int | None = None, variant: str = "probe", *, figure: Figure | None = None
