@@ -23,7 +23,8 @@ class ScoreResult(Result):
 
     def summary(self) -> str:
         rows, known = self.table.set_index("metric"), self.settings
-        text = f"Scored {known['n_texts']:,} text(s) at layer {known['layer']} of {known['model']}. "
+        unit = ("word" if known["spans"] else "text") + "s" * (known["n_scored"] > 1)
+        text = f"Scored {known['n_scored']:,} {unit} at layer {known['layer']} of {known['model']}. "
         if known["classes"]:
             common = self.table[self.table.metric == "share"].nlargest(4, "value").query("value > 0")
             text += (

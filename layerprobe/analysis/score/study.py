@@ -95,7 +95,7 @@ def score(
 
         frames["tokens"] = _tokens(loaded, known, rows, spans, outputs, per_token, highlight)
     notes = [f"{cut:,} texts were truncated."] if (cut := acts.settings["truncated"]) else []
-    run = run_record("score", known | loaded.settings() | {"n_texts": len(set(predictions.text))}, digest(rows), notes)
+    run = run_record("score", known | loaded.settings() | {"n_scored": len(rows)}, digest(rows), notes)
     return ScoreResult(_table(outputs, labels, known, linked_groups(len(rows), predictions.text)), run, frames)
 
 

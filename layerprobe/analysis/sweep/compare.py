@@ -83,9 +83,13 @@ def compare(sweeps: Mapping[str, SweepResult | str | Path]) -> CompareResult:
             table = pd.concat([table, pd.DataFrame(gap, columns=table.columns)])
         tables.append(table.assign(sweep=name)[["sweep", *table.columns]])
     notes = [f"{name}: {note}" for name, own in results.items() for note in own.notes]
-    settings = {name: own.settings for name, own in results.items()}
-    run = run_record("compare", {"sweeps": settings}, digest(first.run["data_hash"]), notes) | {"headline": metric}
+    by_key = {key: {name: own.settings.get(key) for name, own in results.items()} for key in first.settings}
+    settings = {
+        key: first.settings[key] if len(set(map(repr, own.values()))) == 1 else own for key, own in by_key.items()
+    }
+    settings["model"] = ", ".join(dict.fromkeys(own.settings.get("model", "an array") for own in results.values()))
+    run = run_record("compare", settings, digest(first.run["data_hash"]), notes) | {"headline": metric}
     run["best_layers"] = {name: own.best_layer for name, own in results.items()}
-    run["n_layers"] = {name: own["n_layers"] for name, own in settings.items()}
+    run["n_layers"] = by_key["n_layers"]
     predictions = pd.concat(best, names=["sweep"]).reset_index(0).drop(columns="variant").reset_index(drop=True)
     return CompareResult(pd.concat(tables, ignore_index=True), run, {"predictions": predictions})
