@@ -14,6 +14,8 @@ import surprisal
 import torch
 from common import LAYERPROBE, Bench, describe_machine, measured, parser, peak_flops, timed_process
 
+import layerprobe as lp
+
 SUITES = {
     "capture": capture.cases,
     "cities": fitting.cities,
@@ -56,6 +58,8 @@ def main():
     arguments.add_argument("--store", help="keeps the activations that the fitting suites start from")
     arguments.add_argument("--out", type=Path, default=Path("out/benchmarks.csv"))
     options, rows = arguments.parse_args(), []
+    for name in vars(lp).copy():  # start-up counts in the command line's time, and no peer's counts at all
+        getattr(lp, name)
     describe_machine()
     print(f"Matrix-product peak: {(peak := peak_flops(options.gpu)) / 1e9:.0f} GFLOP/s", flush=True)
     options.out.parent.mkdir(parents=True, exist_ok=True)

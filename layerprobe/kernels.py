@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 _ROWS = 16
 _SMALL = 2**14  # weights with fewer entries do not repay oneDNN's set-up
+_FEW_ROWS, _LARGE = 256, 2**18
 
 
 def linear(
@@ -41,7 +42,10 @@ def linear(
         and inputs.numel() > 0
         and not torch.is_autocast_enabled("cpu")
     )
-    return (_onednn if suits and onednn_is_faster() else F.linear)(inputs, weight, bias)
+    if suits and onednn_is_faster():
+        return _onednn(inputs, weight, bias)
+    is_flat = suits and weight.numel() >= _LARGE and inputs.numel() <= _FEW_ROWS * weight.shape[1]
+    return (_transposed if is_flat and weight.is_contiguous() else F.linear)(inputs, weight, bias)
 
 
 class _Frozen(torch.autograd.Function):
@@ -95,6 +99,12 @@ def _onednn(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
     if not (weight.is_contiguous() or weight.T.is_contiguous()):
         weight = weight.contiguous()  # other strides fall to a reference kernel, a hundred times slower
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+
+
+def _transposed(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """For few rows and a large weight, torch's default is up to half as fast again this way round."""
+    product = (weight @ inputs.reshape(-1, weight.shape[1]).T).T.contiguous().view(*inputs.shape[:-1], -1)
+    return product if bias is None else product.add_(bias)
 
 
 @cache

@@ -219,3 +219,12 @@ def test_the_other_linear_kernel_gives_the_same_values(family, texts, monkeypatc
 def test_real_models(name, texts):
     model = lp.load_model(name, device="cpu")
     assert tiny.relative_error(lp.capture(model, texts[:10]).tensor(), tiny.expected(model, texts[:10])) < 1e-4
+
+
+def test_the_transposed_product_gives_the_same_values(texts, monkeypatch):
+    model, calls, product = tiny.model("gpt_neox"), [], kernels._transposed  # its layers have biases
+    for name, value in {"_SMALL": 0, "_LARGE": 0, "onednn_is_faster": lambda: False}.items():
+        monkeypatch.setattr(kernels, name, value)
+    monkeypatch.setattr(kernels, "_transposed", lambda *args: calls.append(1) or product(*args))
+    assert tiny.relative_error(lp.capture(model, texts[:3]).tensor(), tiny.expected(model, texts[:3])) < 1e-4
+    assert calls

@@ -107,8 +107,8 @@ def fastest(model: Model) -> Iterator[None]:
         stack.enter_context(replaced(model.slow_gelus, partial(F.gelu, approximate="tanh")))
         if model.device.type == "cpu":
             keep_freed_memory()
-            if onednn_is_faster():  # asked here, since within FastLinear both kernels would time alike
-                stack.enter_context(FastLinear())
+            onednn_is_faster()  # settled here, since within FastLinear both kernels would time alike
+            stack.enter_context(FastLinear())
             # On a CPU, a loop over the experts beats their grouped product, and can use FastLinear.
             if model.has_experts:
                 stack.callback(module.set_experts_implementation, module.config._experts_implementation)

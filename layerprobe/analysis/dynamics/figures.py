@@ -41,7 +41,9 @@ def curves(table: pd.DataFrame, ideal: Mapping[str, float], figure: Figure | Non
 
 
 def layer_by_step(rows: pd.DataFrame, variant: str, metric: str, figure: Figure | None) -> Figure:
-    cells = rows.pivot(index="layer", columns="step", values="value").rename_axis(columns="training step, a column for each one measured")
+    cells = rows.pivot(index="layer", columns="step", values="value").rename_axis(
+        columns="training step, a column for each one measured"
+    )
     with panels(figure, 1, (4.8, 2.9)) as (figure, (ax,)):
         heat_map(
             ax, cells, LABELS.get(metric, f"{metric.capitalize()} surprisal (nats)" if "match" in metric else metric)

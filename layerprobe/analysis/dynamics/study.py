@@ -62,5 +62,6 @@ def dynamics(
         records[stage.step] = measures.at(model, store)
         used.append({"step": stage.step} | model.settings())
         del model
-        gc.collect()  # hooks leave cycles, and the next model needs the room
+        if len(used) < len(stages):
+            gc.collect()  # hooks leave cycles, and the next model needs the room
     return measures.result(records, {"model": used[-1]["model"], "checkpoints": used})
