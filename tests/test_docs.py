@@ -39,8 +39,8 @@ def stand_ins(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def small(stand_ins, tmp_path, monkeypatch):
-    """A random model is never right, so answers are graded by a coin."""
-    start, sample = Checkpoint.__init__, Table.sample
+    """A random model is never right, so answers are graded by a coin, and no error rate is promised."""
+    start, sample, estimator = Checkpoint.__init__, Table.sample, lp.ConfidenceResult.estimator
 
     def stand_in(self, name, *rest, **more):
         start(
@@ -51,6 +51,7 @@ def small(stand_ins, tmp_path, monkeypatch):
         )
 
     monkeypatch.setattr(Checkpoint, "__init__", stand_in)
+    monkeypatch.setattr(lp.ConfidenceResult, "estimator", lambda *own, target_error: estimator(*own, target_error=0.99))
     monkeypatch.setattr(
         Table, "sample", lambda self, limit, *rest, **more: sample(self, min(limit or 280, 280), *rest, **more)
     )
