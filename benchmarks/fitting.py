@@ -3,6 +3,7 @@
 Our times include the metrics and their intervals. Its times do not.
 """
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -72,7 +73,8 @@ def predictions_gap(result, theirs):
 
 def fitted(feature, input, acts, examples, fit, command=None, **options):
     protocol = Rows.of(acts, examples).protocol(None, 0.25, 0, numeric=fit is ridge)
-    layers = acts.tensor().numpy()
+    layers, names = acts.tensor().numpy(), [f"{acts.site}.{layer}" for layer in acts.layers]
+    acts = replace(acts, read=dict(zip(names, layers, strict=True)).get, signature=None)  # in memory, as its are
     is_map, noise = layers.ndim == 4, np.random.default_rng(0).normal(size=(len(acts), 2))
     layers = [part for own in layers for part in own.swapaxes(0, 1)] if is_map else layers
     in_parallel(lambda train, labels, folds, test: test, [noise] * 16, protocol)  # so that its workers have started

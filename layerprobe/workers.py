@@ -22,7 +22,7 @@ lazy from accelerate.utils import gather_object
 from layerprobe.errors import InputError, first_line
 from layerprobe.kernels import full_precision, keep_freed_memory
 
-_LARGE_LAYER = 48 * 2**20
+_LARGE_LAYER = 96 * 2**20
 _FIT_MEMORY = 4 * 2**30  # for the layers that are fitted side by side
 _COPIES = 5  # of a layer, while it is fitted
 _ENOUGH_PROCESSES = 4  # fewer, of one thread each, lose to one process on all of a large machine's cores

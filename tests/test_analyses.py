@@ -32,7 +32,7 @@ def test_the_ridge_path_is_scikit_learns(rows, units):
     x = noise(rows, units) @ noise(units, units, seed=1) + 3
     y, folds, alphas = (
         x[:, 0] + 8 * noise(rows, seed=2) + 50,
-        np.sort(np.arange(rows) ** 2 % 7 % 3),
+        np.arange(rows) ** 2 % 7 % 3,
         [0.1, 30, 1e3, 1e5],
     )
     held_out = {alpha: cross_val_predict(Ridge(alpha), x, y, cv=PredefinedSplit(folds)) for alpha in alphas}

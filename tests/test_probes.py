@@ -134,3 +134,15 @@ def test_rows_without_a_mistake_leave_the_temperature_alone():
     logits = np.array([[2.0, 0.0]] * 10)
     assert fit_temperature(logits, np.zeros(10, dtype=int)) == 1
     assert fit_temperature(logits, np.arange(10) // 9) == pytest.approx(2 / np.log(9), rel=1e-3)
+
+
+@pytest.mark.parametrize("classes", [2, 5])
+@pytest.mark.parametrize("Cs", [[100.0], [0.01, 0.011, 1.0]])
+def test_many_rows_with_their_own_preconditioner_match_scikit_learn(classes, Cs):
+    chance = np.random.default_rng(0)
+    labels, mixing = chance.geometric(0.5, 1400) % classes, np.eye(130) + 0.1 * chance.normal(size=(130, 130))
+    X = (chance.normal(size=(1400, 130)) + 2 * np.eye(130)[labels]) @ mixing
+    X = (X - X.mean(0)) / X.std(0)
+    probe = lp.LogisticProbe(Cs).fit(X, labels)
+    oracle = LogisticRegression(alpha=1 / probe.C_, solver="newton-cholesky", tol=1e-10).fit(X, labels)
+    np.testing.assert_allclose(probe.predict_proba(X), oracle.predict_proba(X), atol=1e-4)

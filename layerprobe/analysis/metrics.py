@@ -239,8 +239,9 @@ def _summed(places: Int[np.ndarray, " example"], weights: Weights, count: int) -
 
 
 def _line(x: np.ndarray, y: np.ndarray, weights: Weights) -> tuple[Samples, Samples]:
-    x, y = (own - (own * weights).sum(0) / weights.sum(0) for own in (x, y))
-    xx, xy, yy = (np.einsum("er,er,er->r", weights, *pair) for pair in ((x, x), (x, y), (y, y)))
+    x, y = (own - np.einsum("er,er->r", own, weights) / weights.sum(0) for own in (x, y))
+    weighted = weights * x
+    xx, xy, yy = (np.einsum("er,er->r", *pair) for pair in ((weighted, x), (weighted, y), (weights * y, y)))
     return xy / np.sqrt(xx * yy), xy / xx
 
 

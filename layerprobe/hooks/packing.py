@@ -160,16 +160,18 @@ def packed(ids: Sequence[Ids], members: Sequence[int], d_model: int, budget: int
             else:
                 rest += run
         if rest:
-            yield Group(rows(rest, stem), stem)
+            built = rows(rest, stem, _MIN_ROW)
+            size = sum(row.width for row in built)  # a few uneven rows lose more to padding than one does to attention
+            yield Group(rows(rest, stem, size) if size <= min(budget, 4 * _MIN_ROW) else built, stem)
 
-    def rows(members: list[int], stem: int) -> list[Row]:
+    def rows(members: list[int], stem: int, least: int) -> list[Row]:
         built, path = [Row()], np.arange(0)
         for previous, member in pairwise([members[0], *members]):
             row, length = built[-1], len(ids[member]) - stem
             common = shared(previous, member) - stem if row.paths else 0
             # A new row repeats `common` tokens, while attention makes each token of a row of width w
             # dearer by about w / (3 d_model). The two costs balance at the square root.
-            room = max(_MIN_ROW, stem // 2, common + min(budget, math.sqrt(3 * d_model * common)))
+            room = max(least, stem // 2, common + min(budget, math.sqrt(3 * d_model * common)))
             if row.paths and length > common and row.width + length - common > room:
                 built.append(row := Row())
                 common = 0

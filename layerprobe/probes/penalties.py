@@ -46,7 +46,9 @@ def fit_logistic(
     design, rows = Design.of(features.flatten(0, 1)), training_rows(folds) * counted
     probes, fits, examples = len(features), len(rows), torch.arange(len(labels), device=labels.device)
 
-    def solved(Cs: list[float], rows: Tensor, start: Tensor, tolerances: list[float]) -> tuple[Tensor, ...]:
+    def solved(
+        Cs: list[float], rows: Tensor, start: Tensor, tolerances: list[float], design: Design = design
+    ) -> tuple[Tensor, ...]:
         def columns(tensor: Tensor) -> Tensor:  # [probe, fit, C, ...] to [design, column, ...]
             return tensor.reshape(len(design.features), -1, *tensor.shape[3:])
 
@@ -86,6 +88,16 @@ def fit_logistic(
             index for index in losses.argsort(stable=True)[:2].tolist() if losses[index] <= _CLOSE * losses.min()
         ]
         Cs, weights = [Cs[index] for index in finalists], weights[:, :, finalists]
-    weights, out_of_fold, loss, converged = solved(Cs, rows, weights, [_FINE] * (fits - 1) + [_EXACT])
+    final = [_FINE] * (fits - 1) + [_EXACT]
+    if design.is_tall(weights.shape[3]):
+        if not weights.any():
+            weights = solved(Cs, rows, weights, [_ROUGH] * fits)[0]
+        each = [
+            solved([C], rows, weights[:, :, [n]], final, design.near(weights[0, -1, n], C, counted))
+            for n, C in enumerate(Cs)
+        ]
+        weights, out_of_fold, loss, converged = map(torch.cat, zip(*each, strict=True), (2, 1, 0, 2), strict=True)
+    else:
+        weights, out_of_fold, loss, converged = solved(Cs, rows, weights, final)
     best = int(loss.argmin())
     return Chosen(Cs[best], weights[:, -1, best], out_of_fold[:, best], bool(converged[:, :, best].all()))

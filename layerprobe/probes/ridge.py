@@ -1,10 +1,13 @@
 """Ridge regression, cross-validated along the whole path of penalties from one decomposition."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from itertools import pairwise, starmap
 from typing import NamedTuple
 
+import numpy as np
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
+from scipy.linalg import lapack
 from torch import Tensor
 
 from layerprobe.errors import InputError
@@ -27,18 +30,24 @@ def fit_ridge(features: Features, targets: Targets, folds: Int[Tensor, " example
     if not len(alphas) or not all(0 < alpha < torch.inf for alpha in alphas):
         raise InputError(f"Got alphas={list(alphas)}. Give one or more finite numbers above 0.")
     device = "cpu" if features.is_mps else features.device  # X'X squares the condition number, so float64 it is
-    x, y = (part.to(device).to(torch.float64, copy=True) for part in (features, targets))
+    folds, order = folds.sort(stable=True)  # so that each fold's rows are a view
+    x, y = (part[order.to(part.device)].to(device).double() for part in (features, targets))
     centre, level = x.mean(0), y.mean()
     x, y, path = x.sub_(centre), y.sub_(level), y.new_tensor(alphas)
-    held = [folds.to(device) == fold for fold in folds.unique().tolist()]
-    has_small_folds = len(x) <= x.shape[1] or 2 * max(rows.sum() for rows in held) <= x.shape[1]
+    held = list(starmap(slice, pairwise([0, *folds.unique(return_counts=True)[1].cumsum(0).tolist()])))
+    has_small_folds = len(x) <= x.shape[1] or 2 * max(len(y[rows]) for rows in held) <= x.shape[1]
     out_of_fold, weights = (_by_leverage if has_small_folds else _by_fold)(x, y, held, path)
     best = int((out_of_fold - y[:, None]).square().sum(0).argmin())
     chosen = weights[:, best]
-    return Ridge(float(alphas[best]), chosen, float(level - centre @ chosen), out_of_fold[:, best] + level)
+    return Ridge(
+        float(alphas[best]),
+        chosen,
+        float(level - centre @ chosen),
+        out_of_fold[order.argsort().to(device), best] + level,
+    )
 
 
-def _by_leverage(x: Features, y: Targets, held: list[Bool[Tensor, " example"]], path: Tensor) -> tuple[Tensor, Tensor]:
+def _by_leverage(x: Features, y: Targets, held: list[slice], path: Tensor) -> tuple[Tensor, Tensor]:
     """One fit on all rows. Leaving a fold out multiplies its residuals by the inverse of its block of 1 - H."""
     is_wide = len(x) <= x.shape[1]
     spectrum, basis = torch.linalg.eigh(_gram(x.T if is_wide else x))
@@ -56,24 +65,36 @@ def _by_leverage(x: Features, y: Targets, held: list[Bool[Tensor, " example"]], 
     return out_of_fold, x.T @ residuals / path
 
 
-def _by_fold(x: Features, y: Targets, held: list[Bool[Tensor, " example"]], path: Tensor) -> tuple[Tensor, Tensor]:
+def _by_fold(x: Features, y: Targets, held: list[slice], path: Tensor) -> tuple[Tensor, Tensor]:
     """With many rows that block is larger than X'X. So each fold's X'X is the whole less its own, decomposed once."""
 
-    def solutions(gram: Tensor, moments: Tensor) -> Float[Tensor, "unit alpha"]:
-        spectrum, basis = torch.linalg.eigh(gram)
-        return basis @ ((moments @ basis)[:, None] / (spectrum.clamp_min(0)[:, None] + path))
-
-    def parts() -> Iterator[Tensor]:
-        return (x[rows] for rows in held)
-
-    grams, moments, out_of_fold = list(map(_gram, parts())), y @ x, y.new_empty(len(y), len(path))
+    parts = [x[rows] for rows in held]
+    grams, moments, out_of_fold = list(map(_gram, parts)), y @ x, y.new_empty(len(y), len(path))
     whole = sum(grams[1:], grams[0])
-    for rows, own, gram in zip(held, parts(), grams, strict=True):
+    for rows, own, gram in zip(held, parts, grams, strict=True):
         rest = len(x) - len(own)
         centre, level = -own.sum(0) / rest, -y[rows].sum() / rest  # of the other rows, as all sum to zero
-        weights = solutions(whole - gram - rest * centre.outer(centre), moments - y[rows] @ own - rest * level * centre)
+        weights = _solutions(
+            whole - gram - rest * centre.outer(centre), moments - y[rows] @ own - rest * level * centre, path
+        )
         out_of_fold[rows] = own @ weights + (level - centre @ weights)
-    return out_of_fold, solutions(whole, moments)
+    return out_of_fold, _solutions(whole, moments, path)
+
+
+def _solutions(gram: Tensor, moments: Tensor, path: Tensor) -> Float[Tensor, "unit alpha"]:
+    """Tridiagonal form serves every alpha as well as diagonal form does, and on a CPU it costs a quarter as much."""
+    if not gram.is_cpu or len(gram) < 3:
+        spectrum, basis = torch.linalg.eigh(gram)
+        return basis @ ((moments @ basis)[:, None] / (spectrum.clamp_min(0)[:, None] + path))
+    packed, diagonal, beside, scales, _ = lapack.dsytrd(gram.numpy().T, lower=1, lwork=32 * len(gram))
+    reflectors = np.asfortranarray(packed[1:, :-1])
+
+    def rotated(columns: np.ndarray, how: str) -> np.ndarray:
+        return np.vstack([columns[:1], lapack.dormqr("L", how, reflectors, scales, columns[1:], len(path))[0]])
+
+    right = rotated(moments.numpy()[:, None], "T")
+    solved = [lapack.dgtsv(beside, diagonal + alpha, beside, right)[3] for alpha in path.tolist()]
+    return torch.from_numpy(rotated(np.hstack(solved), "N"))
 
 
 def _gram(x: Features) -> Float[Tensor, "unit unit"]:

@@ -4,7 +4,7 @@ Each column minimises scikit-learn's objective, ``sum(log loss) + |w|^2 / (2 C)`
 with its own C. Sharing the design turns all their gradients into one matrix product.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -12,11 +12,12 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from layerprobe.kernels import linear
+from layerprobe.kernels import linear, onednn_is_faster
 
 MAX_ITERATIONS = 3000
 _MODES = 128  # preconditioned one by one; the rest of the spectrum is flat enough to share a scale
 _CACHE_BYTES = 2**23
+_TALL = 8  # examples for each unit
 _INTERCEPT_PENALTY = 1e-7  # keeps it finite in a fold that lacks a class, and is lost in rounding otherwise
 
 Weights = Float[Tensor, "design column output unit"]  # the last unit is the intercept
@@ -33,6 +34,7 @@ class Design:
     modes: Float[Tensor, "design mode unit"]
     spectrum: Float[Tensor, "design 1 1 mode"]
     tail: Float[Tensor, "design 1 1 1"]  # the mean eigenvalue of the other modes
+    inverses: Float[Tensor, "output unit unit"] | None = None  # see `near`
 
     @classmethod
     def of(cls, features: Float[Tensor, "design example unit"]) -> Self:
@@ -51,8 +53,26 @@ class Design:
         # The floor bounds the cancellation in `preconditioned`.
         tail = torch.maximum(rest / max(1, min(examples, units) - _MODES), 1e-4 * spectrum[:, -1])
         padded = F.pad(features, (0, 1), value=1.0).contiguous()
-        by_unit = padded.mT.contiguous() if designs == 1 and padded.nbytes < _CACHE_BYTES else padded.mT
+        room = _CACHE_BYTES if not padded.is_cpu or onednn_is_faster() else 2**27  # torch's default gains at any size
+        by_unit = padded.mT.contiguous() if designs == 1 and padded.nbytes < room else padded.mT
         return cls(padded, by_unit, F.pad(modes, (0, 1)), spectrum[:, None, None], tail[:, None, None, None])
+
+    def is_tall(self, outputs: int) -> bool:
+        """Whether :meth:`near` costs less than the iterations that it saves."""
+        designs, examples, units = self.features.shape
+        return designs == 1 and examples >= _TALL * units > _TALL * _MODES and 4 * outputs * units**2 <= 2**30
+
+    def near(self, weights: Float[Tensor, "output unit"], C: float, counted: Float[Tensor, " example"]) -> Self:
+        """Preconditioned by each class's own Hessian at these weights. Its few uncertain rows make up most of that."""
+        features, shares = self.features[0], log_probabilities(self.margins(weights[None, None]))[0, 0].exp()
+        gram, inverses = features.T @ features / len(features), []
+        for spread in (shares * (1 - shares) * counted[:, None]).T[-len(weights) :]:
+            most, rows = spread.topk(min(len(features) // _TALL, 2 * len(gram)))
+            scaled = features[rows] * most.sqrt()[:, None]
+            hessian = torch.addmm(gram * (spread.sum() - most.sum()).clamp_min(0), scaled.T, scaled)
+            hessian.diagonal().add_(1e-3 * hessian.diagonal().mean() + 1e-6)[:-1] += 1 / C  # definite despite rounding
+            inverses.append(torch.cholesky_inverse(torch.linalg.cholesky(hessian.cpu())).to(features))
+        return replace(self, inverses=torch.stack(inverses))
 
     def margins(self, weights: Weights) -> Margins:
         return _times(weights, self.by_unit.mT)
@@ -62,10 +82,13 @@ class Design:
 
     def preconditioned(self, gradient: Weights, curvature: PerColumn, penalty: PerColumn) -> Weights:
         """Solves with ``curvature * X'X + penalty``: the Hessian, were all examples equally uncertain."""
-        flat = 1 / (curvature * self.tail + penalty)
-        extra = _times(gradient, self.modes) * (1 / (curvature * self.spectrum + penalty) - flat)
-        solved = _times(extra, self.modes.mT).addcmul_(gradient, flat)
-        solved[..., -1:] = gradient[..., -1:] / (curvature * self.features.shape[1] + _INTERCEPT_PENALTY)
+        if self.inverses is not None:
+            solved = (gradient[0].transpose(0, 1) @ self.inverses).transpose(0, 1)[None].contiguous()
+        else:
+            flat = 1 / (curvature * self.tail + penalty)
+            extra = _times(gradient, self.modes) * (1 / (curvature * self.spectrum + penalty) - flat)
+            solved = _times(extra, self.modes.mT).addcmul_(gradient, flat)
+            solved[..., -1:] = gradient[..., -1:] / (curvature * self.features.shape[1] + _INTERCEPT_PENALTY)
         if solved.shape[2] > 1:  # a softmax ignores what its classes share, so rounding would wander there
             solved -= solved.mean(2, keepdim=True)
         return solved

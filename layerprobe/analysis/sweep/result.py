@@ -141,7 +141,7 @@ class SweepResult(Result):
         """Examples on the first two principal components of some layers. Labels only colour the points."""
         swept, labels = self.settings["layers"], self.examples.label
         if "projection" not in self.arrays:
-            raise InputError("This result was opened without its arrays.safetensors. Open the whole folder.")
+            raise InputError("A projection needs classes, and the folder's arrays.safetensors. This result lacks one.")
         if layers is None:
             layers = sorted({swept[0], swept[len(swept) // 4], self.best_layer, swept[-1]})
         points = {

@@ -134,6 +134,7 @@ def sweep(
         "fits": _fits(conditions, bool(protocol.classes)),
     }
     arrays = {"projection": np.stack([outcome.projection for outcome in fitted]), "projected": projected}
+    arrays = arrays if protocol.classes else {}
     estimators = [condition.fits[0].estimator for condition in probes]
     if isinstance(estimators[0], Linear):
         arrays["coef"] = np.stack([estimator.coef_ for estimator in estimators])

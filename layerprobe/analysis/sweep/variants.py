@@ -72,7 +72,8 @@ class Variants:
             probe.scored.scores["selectivity"] = self.task.bootstrap.estimate("selectivity", gap)
         if self.mdl:
             probe.scored.scores.update(self._description_length(layer, probe.fits[0].C))
-        projection = _projection(self.features(layer)[self.projected].flatten(1))
+        has_classes = bool(self.task.protocol.classes)  # which colour the points
+        projection = _projection(self.features(layer)[self.projected].flatten(1)) if has_classes else np.empty((0, 2))
         return LayerOutcome(list(conditions.values()), best_units, projection)
 
     def across_layers(self, outcomes: dict[int, LayerOutcome]) -> Iterator[Condition]:
