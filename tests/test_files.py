@@ -212,6 +212,8 @@ def test_one_column_of_texts(tmp_path):
     texts = ["The first text, with a comma.", "The second text of all.", "And here is a third."]
     pd.DataFrame({"claim": texts}).to_csv(tmp_path / "indexed.csv")
     assert lp.read_examples(tmp_path / "indexed.csv", labelled=False).texts == texts
+    pd.DataFrame({"text": (more := [*texts, "First; second."])}).to_csv(tmp_path / "marks.csv", index=False)
+    assert lp.read_examples(tmp_path / "marks.csv", labelled=False).texts == more
     (tmp_path / "bare.txt").write_text("\n".join(texts[1:] * 2).replace("second", "first", 1))
     with pytest.raises(lp.InputError, match="no header"):
         lp.read_examples(tmp_path / "bare.txt", labelled=False)

@@ -146,3 +146,15 @@ def test_many_rows_with_their_own_preconditioner_match_scikit_learn(classes, Cs)
     probe = lp.LogisticProbe(Cs).fit(X, labels)
     oracle = LogisticRegression(alpha=1 / probe.C_, solver="newton-cholesky", tol=1e-10).fit(X, labels)
     np.testing.assert_allclose(probe.predict_proba(X), oracle.predict_proba(X), atol=1e-4)
+
+
+@pytest.mark.parametrize("signal", [0, 0.15, 3])
+def test_one_large_fold_rules_out_no_penalty_that_all_folds_would_choose(signal):
+    chance = np.random.default_rng(0)
+    labels, folds = chance.integers(3, size=5000), np.arange(5000) % 5
+    X = chance.normal(size=(5000, 130)) + signal * np.eye(130)[labels]
+    job = torch.tensor(X).float()[None, None], torch.tensor(labels), torch.tensor(folds)
+    each = {C: fit_logistic(*job, [C]).out_of_fold[0] for C in CS[:5]}
+    wanted, found = max(each, key=lambda C: each[C][range(5000), labels].mean()), fit_logistic(*job)
+    assert wanted == found.C
+    torch.testing.assert_close(found.out_of_fold[0].exp(), each[wanted].exp(), atol=1e-3, rtol=0)

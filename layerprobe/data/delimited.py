@@ -31,7 +31,8 @@ def filled(cells: list[Any]) -> int:
 def _evenness(text: str, separator: str) -> float:
     rows = csv.reader(io.StringIO(text[: 2**22]), delimiter=separator)
     widths = [len(cells) for cells in islice(filter(filled, rows), _SAMPLE)]
-    return max((count for width, count in Counter(widths).items() if width > 1), default=0) / max(1, len(widths))
+    share = max((count for width, count in Counter(widths).items() if width > 1), default=0) / max(1, len(widths))
+    return share if share >= 0.4 or widths[:1] != [1] else 0  # a mark in a few texts of a single column is no separator
 
 
 def _rows(text: str, separator: str, **dialect: Any) -> Grid:

@@ -1,6 +1,7 @@
 """Choosing each probe's penalty by cross-validation, and fitting it."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -18,6 +19,10 @@ CS = (1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0, 100.0)
 _ROUGH, _FINE, _EXACT = 2e-2, 3e-4, 1.5e-5
 _CLOSE = 1.05
 _WAVE = 2**22  # multiplications in a product. Smaller problems take several penalties at once, to share the overhead
+_LARGE_FOLD = 1000  # rows
+
+Rows = Float[Tensor, "fit example"]
+Path = Float[Tensor, "probe fit C output unit"]
 
 
 class Chosen(NamedTuple):
@@ -42,62 +47,84 @@ def fit_logistic(
     row_weights: Float[Tensor, " example"] | None = None,
 ) -> Chosen:
     """Fit the probes with the C of least out-of-fold log loss. Each fit may have features of its own."""
-    counted = features.new_ones(len(labels)) if row_weights is None else row_weights.float().to(features)
-    design, rows = Design.of(features.flatten(0, 1)), training_rows(folds) * counted
-    probes, fits, examples = len(features), len(rows), torch.arange(len(labels), device=labels.device)
-
-    def solved(
-        Cs: list[float], rows: Tensor, start: Tensor, tolerances: list[float], design: Design = design
-    ) -> tuple[Tensor, ...]:
-        def columns(tensor: Tensor) -> Tensor:  # [probe, fit, C, ...] to [design, column, ...]
-            return tensor.reshape(len(design.features), -1, *tensor.shape[3:])
-
-        weights, converged = solve(
-            design,
-            labels,
-            columns(repeat(rows, "fit example -> probe fit C example", probe=probes, C=len(Cs))),
-            columns(repeat(features.new_tensor(Cs), "C -> probe fit C", probe=probes, fit=fits)),
-            columns(start),
-            columns(repeat(features.new_tensor(tolerances), "fit -> probe fit C", probe=probes, C=len(Cs))),
-        )
-        margins = design.margins(weights).view(*start.shape[:4], -1)[:, folds, :, :, examples]
-        out_of_fold = log_probabilities(rearrange(margins, "example probe C output -> probe C output example"))
-        loss = -(out_of_fold[:, :, examples, labels] * counted).mean((0, 2))
-        return weights.view_as(start), out_of_fold, loss, converged.view(start.shape[:3])
-
-    classes, Cs = int(labels.max()) + 1, sorted(map(float, Cs))
+    Cs, classes = sorted(map(float, Cs)), int(labels.max()) + 1
     if not Cs or not all(0 < C < torch.inf for C in Cs):
         raise InputError(f"Got Cs={Cs}. Give one or more finite numbers above 0.")
-    weights = features.new_zeros(probes, fits, len(Cs), classes if classes > 2 else 1, features.shape[-1] + 1)
+    counted = features.new_ones(len(labels)) if row_weights is None else row_weights.float().to(features)
+    problem, rows = _Problem(Design.of(features.flatten(0, 1)), labels, folds, counted), training_rows(folds) * counted
+    weights = features.new_zeros(
+        len(features), len(rows), len(Cs), classes if classes > 2 else 1, features.shape[-1] + 1
+    )
+    is_tall, final = problem.design.is_tall(weights.shape[3]), [_FINE] * (len(rows) - 1) + [_EXACT]
     if len(Cs) > 1:
-        # Weak penalties take most of the iterations and seldom win, so the path ends once the loss has turned.
-        folds_only = torch.cat([rows[:-1], 0 * rows[-1:]])  # the fit on all rows has no say in the ranking
-        wave, losses = (
-            max(1, _WAVE // (weights[:, 0, 0].numel() * len(labels))),
-            features.new_full([len(Cs)], torch.inf),
+        is_enough = is_tall and int((folds == 0).sum()) >= _LARGE_FOLD
+        Cs, weights = (problem.finalists_by_one_fold if is_enough else problem.finalists)(Cs, rows, weights)
+    elif is_tall:
+        weights = problem.solved(Cs, rows, weights, [_ROUGH] * len(rows))[0]
+    if is_tall:
+        near = (replace(problem, design=problem.design.near(weights[0, -1, n], C, counted)) for n, C in enumerate(Cs))
+        each = [own.solved([Cs[n]], rows, weights[:, :, [n]], final) for n, own in enumerate(near)]
+        weights, out_of_fold, loss, converged = map(torch.cat, zip(*each, strict=True), (2, 1, 0, 2), strict=True)
+    else:
+        weights, out_of_fold, loss, converged = problem.solved(Cs, rows, weights, final)
+    best = int(loss.argmin())
+    return Chosen(Cs[best], weights[:, -1, best], out_of_fold[:, best], bool(converged[:, :, best].all()))
+
+
+@dataclass(frozen=True)
+class _Problem:
+    """Weak penalties take most of the iterations and seldom win, so the search ends once the loss has turned."""
+
+    design: Design
+    labels: Int[Tensor, " example"]
+    folds: Int[Tensor, " example"]
+    counted: Float[Tensor, " example"]
+
+    def solved(self, Cs: list[float], rows: Rows, start: Path, tolerances: list[float]) -> tuple[Tensor, ...]:
+        """The weights, their out-of-fold log-probabilities, each C's loss, and which fits converged."""
+        sizes, examples = {"probe": len(start), "C": len(Cs)}, torch.arange(len(self.labels), device=start.device)
+
+        def columns(tensor: Tensor) -> Tensor:  # [probe, fit, C, ...] to [design, column, ...]
+            return tensor.reshape(len(self.design.features), -1, *tensor.shape[3:])
+
+        weights, converged = solve(
+            self.design,
+            self.labels,
+            columns(repeat(rows, "fit example -> probe fit C example", **sizes)),
+            columns(repeat(start.new_tensor(Cs), "C -> probe fit C", probe=len(start), fit=len(rows))),
+            columns(start),
+            columns(repeat(start.new_tensor(tolerances), "fit -> probe fit C", **sizes)),
         )
+        margins = self.design.margins(weights).view(*start.shape[:4], -1)[:, self.folds, :, :, examples]
+        out_of_fold = log_probabilities(rearrange(margins, "example probe C output -> probe C output example"))
+        loss = -(out_of_fold[:, :, examples, self.labels] * self.counted).mean((0, 2))
+        return weights.view_as(start), out_of_fold, loss, converged.view(start.shape[:3])
+
+    def finalists(self, Cs: list[float], rows: Rows, weights: Path) -> tuple[list[float], Path]:
+        folds_only = torch.cat([rows[:-1], 0 * rows[-1:]])  # the fit on all rows has no say in the ranking
+        wave = max(1, _WAVE // (weights[:, 0, 0].numel() * len(self.labels)))
+        losses = weights.new_full([len(Cs)], torch.inf)
         for first in range(0, len(Cs), wave):
             own = slice(first, first + wave)
             start = weights[:, :, max(0, first - 1), None].expand_as(weights[:, :, own])
-            weights[:, :, own], _, losses[own], _ = solved(Cs[own], folds_only, start, [_ROUGH] * fits)
+            weights[:, :, own], _, losses[own], _ = self.solved(Cs[own], folds_only, start, [_ROUGH] * len(rows))
             if losses[own][-1] > _CLOSE * losses.min():
                 break
-        if features.shape[1] == 1:
+        if len(self.design.features) == len(weights):  # the fits share their features
             weights[:, -1] = weights[:, :-1].mean(1)
-        finalists = [
-            index for index in losses.argsort(stable=True)[:2].tolist() if losses[index] <= _CLOSE * losses.min()
-        ]
-        Cs, weights = [Cs[index] for index in finalists], weights[:, :, finalists]
-    final = [_FINE] * (fits - 1) + [_EXACT]
-    if design.is_tall(weights.shape[3]):
-        if not weights.any():
-            weights = solved(Cs, rows, weights, [_ROUGH] * fits)[0]
-        each = [
-            solved([C], rows, weights[:, :, [n]], final, design.near(weights[0, -1, n], C, counted))
-            for n, C in enumerate(Cs)
-        ]
-        weights, out_of_fold, loss, converged = map(torch.cat, zip(*each, strict=True), (2, 1, 0, 2), strict=True)
-    else:
-        weights, out_of_fold, loss, converged = solved(Cs, rows, weights, final)
-    best = int(loss.argmin())
-    return Chosen(Cs[best], weights[:, -1, best], out_of_fold[:, best], bool(converged[:, :, best].all()))
+        close = [n for n in losses.argsort(stable=True)[:2].tolist() if losses[n] <= _CLOSE * losses.min()]
+        return [Cs[n] for n in close], weights[:, :, close]
+
+    def finalists_by_one_fold(self, Cs: list[float], rows: Rows, weights: Path) -> tuple[list[float], Path]:
+        """One large fold is enough to rule out the penalties that are clearly worse. All folds judge the rest."""
+        alone, held = replace(self, folds=0 * self.folds), self.folds == 0
+        losses = weights.new_empty(0, int(held.sum()))
+        for n, C in enumerate(Cs):
+            weights[:, :, [n]], logs, _, _ = alone.solved([C], rows[:1], weights[:, :1, [max(0, n - 1)]], [_ROUGH])
+            losses = torch.vstack([losses, -logs[0, 0, held, self.labels[held]] * self.counted[held]])
+            gaps = losses - _CLOSE * losses[losses.mean(1).argmin()]
+            is_close = gaps.mean(1) <= 3 * gaps.std(1) / gaps.shape[1] ** 0.5
+            if not is_close[-1]:
+                break
+        close = is_close.nonzero()[:, 0].tolist()
+        return [Cs[n] for n in close], weights[:, :, close]
