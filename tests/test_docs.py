@@ -37,7 +37,7 @@ def stand_ins(tmp_path_factory):
     return {"granite": granite, "bert": tiny.saved(folder / "bert", "bert"), "": folder / "llama"}
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def small(stand_ins, tmp_path, monkeypatch):
     """A random model is never right, so answers are graded by a coin, and no error rate is promised."""
     start, sample, estimator = Checkpoint.__init__, Table.sample, lp.ConfidenceResult.estimator
@@ -91,7 +91,7 @@ def blocks(page):
 
 
 @pytest.mark.parametrize("page", filter(blocks, PAGES), ids=lambda page: page.name)
-def test_a_page(page, cli):
+def test_a_page(page, cli, small):
     write_inputs()
     names, ran = {}, 0
     for language, code in blocks(page):
@@ -109,7 +109,7 @@ def test_a_page(page, cli):
 
 
 @pytest.mark.parametrize("notebook", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
-def test_a_notebook(notebook, monkeypatch):
+def test_a_notebook(notebook, monkeypatch, small):
     for name in ("TQDM_DISABLE", "HF_HUB_DISABLE_PROGRESS_BARS"):  # so that they are put back afterwards
         monkeypatch.setenv(name, "1")
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)

@@ -284,7 +284,7 @@ def test_a_planted_link_is_learnt(tmp_path):
     assert by_noun.mean() == pytest.approx(gains(result)[600])
     assert value(result.table, "cooccurrence_r2", step=600) == pytest.approx(by_noun.corr(counts) ** 2)
     assert value(result.table, "slope", step=600) == pytest.approx(by_noun.cov(counts) / counts.var())
-    assert result.layers.query("variant == 'tuned lens'").step.unique().tolist() == [120, 360, 600]
+    assert result.layers.query("variant == 'tuned lens'").step.unique().tolist() == [120, 320, 600]
     assert "replicates no finding" in lp.load_result(result.save(tmp_path).parent).summary()
 
 
