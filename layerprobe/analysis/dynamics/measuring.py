@@ -128,8 +128,10 @@ class Measures:
         """The store keeps a job's few scores, not the gigabytes of activations or lenses behind them."""
 
         def compute(missing: list[int]) -> Iterator[tuple[list[int], Arrays]]:
-            if missing and (found := scores()) is not None and workers.is_main():  # every rank has a part in it
-                yield missing, {"step_scores": found[None]}
+            if missing:
+                found = scores()  # every rank has a part in it
+                if workers.is_main():
+                    yield missing, {"step_scores": found[None]}
 
         tokens = [ids.tolist() for ids, _, _ in encoded(model, texts, chat=False)], model.tokenizer.chat_template
         key = bytes.fromhex(digest([job, __version__, self.data_hash, self.settings, tokens]))

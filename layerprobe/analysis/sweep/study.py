@@ -96,7 +96,8 @@ def sweep(
         "selectivity": selectivity,
     }
     settings |= {"mdl": mdl, "bins": bins, "equal_mass": equal_mass, "resamples": resamples}
-    workers.check_ranks_agree(rows.content(protocol) + repr(settings).encode())
+    data = rows.content(protocol)
+    workers.check_ranks_agree(data + repr(settings).encode())
 
     projected = np.sort(np.random.default_rng(seed).permutation(len(acts))[:_PROJECTED])
     bootstrap = Bootstrap(protocol.groups[protocol.tested], Bins(bins, equal_mass), resamples, seed)
@@ -119,7 +120,7 @@ def sweep(
     run = run_record(
         "sweep" if protocol.classes else "regression",
         settings,
-        xxhash.xxh3_128_hexdigest(rows.content(protocol)),
+        xxhash.xxh3_128_hexdigest(data),
         notes,
     )
     run |= {
