@@ -13,7 +13,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
 import layerprobe as lp
-from layerprobe.analysis.metrics import Bins, Bootstrap
+from layerprobe.analysis.metrics import Bootstrap
 from layerprobe.data.samples import CITIES
 from layerprobe.probes.controls import online_bits
 from layerprobe.probes.ridge import fit_ridge
@@ -67,7 +67,7 @@ def test_a_regression_finds_the_planted_layer(tmp_path):
 
 def test_each_resample_of_a_regression_is_scored_as_a_sample_would_be():
     targets, predicted = noise(40).round(), (noise(40) + noise(40, seed=1)).round(1)
-    bootstrap = Bootstrap(np.arange(40) // 2, Bins(), 100, 0)
+    bootstrap = Bootstrap(np.arange(40) // 2, 0, resamples=100)
     found, weights = bootstrap.regression(predicted, targets), bootstrap.samples(lambda own: own).astype(int)
     for resample in range(5):
         y, p = (np.repeat(own, weights[:, resample]) for own in (targets, predicted))

@@ -6,7 +6,7 @@ from scipy.special import log_softmax
 from sklearn import metrics
 
 import layerprobe as lp
-from layerprobe.analysis.metrics import Bins, Bootstrap
+from layerprobe.analysis.metrics import Bootstrap
 
 
 def looped_ece(confidence, correct, weights):
@@ -32,7 +32,7 @@ def test_the_sample_and_each_resample_score_as_in_scikit_learn(classes):
     chance = np.random.default_rng(classes)
     logs = log_softmax(chance.normal(size=(200, classes)) * 2, axis=1)[chance.integers(200, size=300)]  # with ties
     labels, groups = (logs + chance.gumbel(size=logs.shape)).argmax(1), chance.integers(100, size=300)
-    bootstrap = Bootstrap(groups, Bins(), 100, seed=0)
+    bootstrap = Bootstrap(groups, 0, resamples=100)
     scores, all_weights = bootstrap.score(logs, labels, ranked=True), bootstrap.samples(lambda weights: weights)
     p, predicted = np.exp(logs), logs.argmax(1)
     assert (all_weights[:, 0] == 1).all()
@@ -53,14 +53,14 @@ def test_the_sample_and_each_resample_score_as_in_scikit_learn(classes):
 
 def test_auroc_survives_saturated_probabilities():
     logs = log_softmax(np.array([[0.0, 30], [0, 40], [0, 800], [0, 900]]), axis=1)
-    scores = Bootstrap(np.arange(4), Bins(), 100, 0).score(logs, np.array([0, 0, 0, 1]), ranked=True)
+    scores = Bootstrap(np.arange(4), 0, resamples=100).score(logs, np.array([0, 0, 0, 1]), ranked=True)
     assert scores["auroc"][0] == 1
 
 
 @pytest.mark.parametrize("count", [3, 8, 80])
 def test_intervals_cover_the_truth_when_rows_come_in_groups(count):
     chance, groups, covered = np.random.default_rng(0), np.repeat(np.arange(count), 20), 0
-    bootstrap, logs = Bootstrap(groups, Bins(), 1000, 0), np.log(np.tile([0.9, 0.1], (len(groups), 1)))
+    bootstrap, logs = Bootstrap(groups, 0), np.log(np.tile([0.9, 0.1], (len(groups), 1)))
     for _ in range(200):
         wrong = chance.random(len(groups)) > chance.uniform(0.45, 0.95, count)[groups]
         _, low, high = bootstrap.estimate("accuracy", bootstrap.score(logs, wrong * 1)["accuracy"])
@@ -69,7 +69,7 @@ def test_intervals_cover_the_truth_when_rows_come_in_groups(count):
 
 
 def test_joint_intervals_allow_for_many_settings_with_one_reference():
-    chance, bootstrap, alarms = np.random.default_rng(0), Bootstrap(np.arange(128), Bins(), 500, 0), 0
+    chance, bootstrap, alarms = np.random.default_rng(0), Bootstrap(np.arange(128), 0, resamples=500), 0
     weights = bootstrap.samples(lambda weights: weights)
     for _ in range(200):
         reference, *settings = chance.random((41, 128)) < chance.random(128)
@@ -82,4 +82,4 @@ def test_the_floor_is_the_ece_of_a_calibrated_predictor():
     chance = np.random.default_rng(0)
     confidence = chance.uniform(0.5, 1, 300)
     simulated = np.mean([lp.ece(confidence, chance.random(300) < confidence) for _ in range(1000)])
-    assert Bootstrap(np.arange(300), Bins(), 100, 0).ece_floor(confidence).value == pytest.approx(simulated, rel=0.08)
+    assert Bootstrap(np.arange(300), 0, resamples=100).ece_floor(confidence).value == pytest.approx(simulated, rel=0.08)

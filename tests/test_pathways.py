@@ -19,7 +19,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import layerprobe as lp
 from layerprobe.analysis.confidence.answers import Answers, Asking
-from layerprobe.analysis.metrics import Bins, Bootstrap
+from layerprobe.analysis.metrics import Bootstrap
 from layerprobe.analysis.pathways import detectors
 from layerprobe.analysis.pathways.samples import EXACT, Role, exact_answer, make_samples, patched
 from layerprobe.analysis.pathways.tables import Tables
@@ -162,7 +162,7 @@ def test_no_interval_claims_more_than_its_samples_show():
             for patch, flips in zip(("knockout", "subject"), flipped, strict=True)
         ).set_axis(["sample", "patch", "layer", "tokens", "before", "after"], axis=1)
         odds, samples = dict.fromkeys(("probe", "mixture"), np.zeros(len(rows))), np.arange(len(rows))
-        table = Tables(Trace(0, moves, odds, []), samples % 2 == 0, Bootstrap(samples, Bins(), 200, 0)).metrics()
+        table = Tables(Trace(0, moves, odds, []), samples % 2 == 0, Bootstrap(samples, 0, resamples=200)).metrics()
         return table.set_index("metric").loc[["flip_rate_gap", "flip_rate_gap_within_bins"], ["low", "high"]].to_numpy()
 
     overall, within = gaps((36, -1, True, True), (4, -1, True, False), (1, -1, False, False), (50, -9, False, False))

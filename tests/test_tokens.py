@@ -5,7 +5,7 @@ import pytest
 import tiny
 
 import layerprobe as lp
-from layerprobe.hooks.tokens import tokenize
+from layerprobe.hooks.positions import tokenize
 
 
 def probed(model, tokens):

@@ -1,37 +1,17 @@
-"""Scores of predictions, computed on the sample and on its bootstrap resamples at once."""
+"""Scores of predictions: accuracy, calibration, ranking and regression."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 from scipy.sparse import csc_array
-from scipy.special import stdtrit
 
+from layerprobe.analysis.resampling import RESAMPLES, Estimate, PerExample, Resamples, Samples, Weights
 from layerprobe.errors import InputError
 from layerprobe.probes.calibration import LogProbabilities
-
-PerExample = Float[np.ndarray, " example"]
-Weights = Float[np.ndarray, "example resample"]  # how often a resample holds an example
-Samples = Float[np.ndarray, " resample"]  # entry 0 is the score of the sample itself
-
-# What an interval is clipped to, by the first word of the metric's name. The rest are shares.
-_RANGES = {
-    **dict.fromkeys(("nll", "entropy", "disagreement", "surprisal", "mdl", "compression", "rmse"), (0, np.inf)),
-    **dict.fromkeys(("gain", "slope", "mean"), (-np.inf, np.inf)),
-    **dict.fromkeys(("spearman", "selectivity"), (-1, 1)),
-    "brier": (0, 2),
-    "r2": (-np.inf, 1),
-}
-_BLOCK = 2**20  # weights handled at a time, to stay in the cache
-
-
-class Estimate(NamedTuple):
-    value: float
-    low: float
-    high: float
+from layerprobe.probes.splits import Codes
 
 
 @dataclass(frozen=True)
@@ -64,50 +44,12 @@ def ece(confidence: ArrayLike, correct: ArrayLike, bins: int = 10, *, equal_mass
     return float(np.abs(Bins(bins, equal_mass).members(confidence) @ (confidence - correct)).sum() / len(correct))
 
 
-class Bootstrap:
-    """Resamples of whole groups. Whatever is scored with one instance is paired."""
+class Bootstrap(Resamples):
+    """Scores predictions on the sample and on all its resamples at once."""
 
-    def __init__(self, groups: Int[np.ndarray, " example"], bins: Bins, resamples: int, seed: int) -> None:
-        if resamples not in range(100, 100_001):
-            raise InputError(f"Got resamples={resamples}. Give a whole number from 100 to 100,000.")
-        names, groups = np.unique(groups, return_inverse=True)
-        random, size = np.random.default_rng(seed), len(names)
-        counts = np.ones((resamples + 1, size), dtype=np.uint8)
-        for row in counts[1:]:
-            row[:] = np.bincount(random.integers(size, size=size), minlength=size)
-        step = max(16, _BLOCK // len(groups))
-        self._blocks = [counts[first : first + step, groups].T.copy() for first in range(0, len(counts), step)]
-        self._uniform = random.random((len(groups), 200), dtype=np.float32)
-        self.bins = bins
-        # Percentiles of few groups are too narrow, as a normal interval is beside Student's.
-        count = len(groups) ** 2 / np.square(np.bincount(groups)).sum()
-        self._widening = (count / (count - 1)) ** 0.5 * stdtrit(count - 1, 0.975) / 1.96 if count > 1 else np.nan
-
-    def estimate(self, metric: str, samples: Samples) -> Estimate:
-        """The sample's score with its 95% interval."""
-        value, resampled = samples[0], samples[1:][~np.isnan(samples[1:])]
-        if not len(resampled):
-            return Estimate(value, np.nan, np.nan)
-        low, middle, high = np.percentile(resampled, [2.5, 50, 97.5])
-        # Resampling adds ECE's upward bias a second time, enough to lift the interval off the estimate.
-        ends = value + self._widening * (np.array([low, high]) - (middle if metric.startswith("ece") else value))
-        least, most = _RANGES.get(metric.partition("_")[0], (0, 1))
-        return Estimate(value, *(ends.clip(least - most, most - least) if "_vs_" in metric else ends.clip(least, most)))
-
-    def rows(self, keys: tuple[Any, ...], samples: Mapping[str, Samples]) -> list[tuple[Any, ...]]:
-        """For a tidy table: the keys, then ``metric, value, low, high``."""
-        return [(*keys, metric, *self.estimate(metric, own)) for metric, own in samples.items()]
-
-    def joint_estimates(self, samples: Float[np.ndarray, "setting resample"]) -> list[Estimate]:
-        """Intervals that all hold at once 95% of the time, from each resample's largest standardised error."""
-        errors = samples[:, 1:] - samples[:, 1:].mean(1, keepdims=True)
-        spreads = errors.std(1).clip(min=1e-12)
-        reach = self._widening * np.percentile((np.abs(errors) / spreads[:, None]).max(0), 95) * spreads
-        return list(map(Estimate, samples[:, 0], samples[:, 0] - reach, samples[:, 0] + reach, strict=True))
-
-    def samples(self, statistic: Callable[[Weights], np.ndarray]) -> np.ndarray:
-        with np.errstate(invalid="ignore"):  # a resample may lack a class
-            return np.concatenate([statistic(block.astype(float)) for block in self._blocks], axis=-1)
+    def __init__(self, groups: Codes, seed: int, bins: Bins | None = None, resamples: int = RESAMPLES) -> None:
+        super().__init__(groups, seed, resamples)
+        self.bins, self._uniform = bins or Bins(), self._chance.random((len(groups), 200), dtype=np.float32)
 
     def score(
         self,
@@ -140,9 +82,6 @@ class Bootstrap:
             scores["auroc"] = self._macro_auroc(log_probabilities, truth, rare)
         return scores
 
-    def mean(self, values: Float[np.ndarray, "*batch example"]) -> Float[np.ndarray, "*batch resample"]:
-        return self.samples(lambda weights: values @ weights / weights.sum(0))
-
     def line(self, x: Float[np.ndarray, "example #resample"], y: Float[np.ndarray, "example #resample"]) -> np.ndarray:
         """The correlation of ``y`` with ``x``, and the slope of its least-squares line. Either may vary by resample."""
         weights = np.hstack(self._blocks)
@@ -157,10 +96,6 @@ class Bootstrap:
         with np.errstate(divide="ignore", invalid="ignore"):
             r2 = np.where(second - first**2 > 1e-12 * second, 1 - error / (second - first**2), np.nan)
         return {"r2": r2, "spearman": spearman, "rmse": np.sqrt(error)}
-
-    def ratio(self, sums: PerExample, counts: PerExample) -> Samples:
-        """A mean over the tokens or other parts of examples, from each example's sum and count."""
-        return self.samples(lambda weights: sums @ weights / (counts @ weights))
 
     def ece_floor(self, confidence: PerExample) -> Estimate:
         """The ECE of a perfectly calibrated predictor with these confidences: its mean and 95% range."""

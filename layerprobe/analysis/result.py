@@ -98,11 +98,15 @@ class Result(ABC):
     @classmethod
     def _check_same_study(cls, folder: Path) -> None:
         """Scoring into a probe's own folder, for one, would delete the probe."""
-        study = str((folders.read_record(folder) or {}).get("study", "")).replace("regression", "sweep")
-        if study and f"{study.title()}Result" != cls.__name__.replace("Regression", "Sweep"):
+        study = (folders.read_record(folder) or {}).get("study")
+        if study and not cls._replaces(result_class(study)):
             raise InputError(
                 f"{folder} holds the result of {study!r}, which this would replace. Choose another folder."
             )
+
+    @classmethod
+    def _replaces(cls, other: type | None) -> bool:
+        return other is cls
 
     def save(self, folder: str | Path) -> Path:
         """Write the output folder, replacing an earlier result of this study and nothing else. Returns the report."""
@@ -151,6 +155,10 @@ def run_record(study: str, settings: dict[str, Any], data_hash: str, notes: list
     }
 
 
+def result_class(study: str) -> Any:
+    return getattr(layerprobe, f"{str(study).title()}Result", None)
+
+
 def stacked(parts: dict[Any, Frames], keys: Sequence[str]) -> Frames:
     """Each kind of frame from all the parts, with the parts' keys as its first columns."""
     kinds = dict.fromkeys(kind for frames in parts.values() for kind in frames)
@@ -165,7 +173,7 @@ def warned(notes: list[str]) -> list[str]:
 
 
 def digest(data: Any) -> str:
-    return xxhash.xxh3_128_hexdigest(repr(data).encode())
+    return xxhash.xxh3_128_hexdigest(data if isinstance(data, bytes) else repr(data).encode())
 
 
 def load_result(folder: str | Path) -> Any:
@@ -177,9 +185,8 @@ def load_result(folder: str | Path) -> Any:
     try:
         if run["study"] == "estimator":
             raise InputError(f"{folder} holds an estimator. Open it with load_estimator.")
-        if run["version"] > folders.VERSION or not hasattr(layerprobe, name := f"{run['study'].title()}Result"):
+        if run["version"] > folders.VERSION or (kind := result_class(run["study"])) is None:
             raise InputError(f"{folder} was written by a newer layerprobe. Upgrade to open it.")
-        kind = getattr(layerprobe, name)
         present = ["metrics", *(name for name in kind.FRAMES if (folder / f"{name}.csv").exists())]
         frames = {name: read_csv(folder / f"{name}.csv", run["columns"][name]) for name in present}
         arrays = (

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Int
 
+from layerprobe.data.columns import named_column
 from layerprobe.data.marking import FUNCTION_WORDS
-from layerprobe.data.questions import named_column
 from layerprobe.data.tables import as_typed, plain_name, read_table
 from layerprobe.errors import InputError, RowError, listing, renumbered
 

@@ -1,18 +1,15 @@
-"""Labelled texts from a table: finding the columns, and reading the labels as people write them."""
+"""Labelled texts from a table."""
 
-import re
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from decimal import Decimal
 from typing import Any
-from unicodedata import normalize
 
-import numpy as np
 import pandas as pd
 
-from layerprobe.data.tables import Table, as_typed, is_empty, parsed, plain_name, read_table
+from layerprobe.data.columns import holds_labels, holds_texts, likely_column
+from layerprobe.data.labels import read_labels
+from layerprobe.data.tables import Table, as_typed, check_filled, parsed, plain_name, read_table
 from layerprobe.data.words import SPAN, word_spans
 from layerprobe.errors import InputError, RowError, listing, renumbered
 from layerprobe.texts import check_texts, content
@@ -20,10 +17,6 @@ from layerprobe.texts import check_texts, content
 TEXT_NAMES = ("text", "sentence", "statement", "prompt", "question", "messages", "content", "review", "input")
 
 LABEL_NAMES = ("label", "labels", "target", "class", "category", "sentiment", "y")
-_FEW_NUMBERS = 30  # so few may be names, such as the versions 1.1 and 1.10
-_BOOLEANS = {"true": True, "false": False}
-_NUMBER = re.compile(r"[+-]?(0|[1-9]\d{0,17})(\.\d+)?([eE][+-]\d{1,2})?")  # no leading zeros: "007" is a name
-_NO_VALUE = {"na", "n/a", "#n/a", "nan", "null", "none", "-", "?", "inf", "#div/0!", "#value!", "#ref!", "#name?"}
 
 
 @dataclass(frozen=True, repr=False)
@@ -116,13 +109,13 @@ def read_examples(
     ):
         group = "group"  # rows of (text, label, group)
     taken = {plain_name(name) for name in (text, label, group, split)}
-    text = text or _only(table, "text", TEXT_NAMES, _holds_texts, taken)
+    text = text or likely_column(table, "text", TEXT_NAMES, holds_texts, taken)
     if labelled and label is None:
         taken.add(plain_name(text))
         label = (
             "label"
             if "label" in table.columns.keys() - taken
-            else _only(table, "label", LABEL_NAMES, _holds_labels, taken)
+            else likely_column(table, "label", LABEL_NAMES, holds_labels, taken)
         )
     if label is not None and plain_name(label) in (plain_name(text), plain_name(group)):
         raise InputError(f"The column {label!r} is both the label and the text or group. Name another for one.")
@@ -136,9 +129,9 @@ def read_examples(
         cells = map(parsed, table.column(text)) if plain_name(text) == "messages" else table.column(text)
         texts = [cell if isinstance(cell, str | list | dict) else as_typed(cell) for cell in cells]
         check_texts(texts)
-        labels = _labels(table.column(label)) if label is not None else []
+        labels = read_labels(table.column(label)) if label is not None else []
         groups = [plain_name(as_typed(cell)) for cell in table.column(group)] if group else None
-        _check_filled(groups or [], "No group")
+        check_filled(groups or [], "No group")
         spans = _spans(table, span, texts) if span else None
     roles = {"text": text, "label": label, "group": group, "split": split}
     settings: dict[str, Any] = {f"{role}_column": name and plain_name(name) for role, name in roles.items()}
@@ -163,7 +156,9 @@ def _with_test(train: Examples, test: Any, options: dict[str, Any]) -> Examples:
     unit = f"{train.table.name} or {other.table.name}, {train.table.unit}"
     table = Table(train.table.name, columns, train.table.numbers + other.table.numbers, unit)
     with renumbered(table.numbers, table.unit):
-        joined["labels"] = _labels(train.label_cells + other.label_cells)  # so that a class is spelt one way in both
+        joined["labels"] = read_labels(
+            train.label_cells + other.label_cells
+        )  # so that a class is spelt one way in both
     split, settings = ["train"] * len(train) + ["test"] * len(other), train.settings | {"test_data": other.table.name}
     return Examples(**joined, split=split, table=table, settings=settings)  # type: ignore[arg-type]
 
@@ -193,71 +188,3 @@ def _spans(table: Table, names: Sequence[str], texts: list[Any]) -> list[tuple[i
             "A span outside its text", rows, "Give whole numbers of characters from 0, and leave the end out."
         )
     return spans
-
-
-def _only(table: Table, role: str, names: Sequence[str], fits: Callable[[list[Any]], bool], taken: set[str]) -> str:
-    free = [name for name in table.columns if name not in taken]
-    found = [name for name in free if name in names] or [name for name in free if fits(table.columns[name])]
-    guessed = [name for name in found if name not in names]
-    if any(len(name.split()) > 3 or name in set(map(plain_name, table.columns[name])) for name in guessed):
-        raise InputError(
-            f"{table.name} seems to have no header: its first row looks like data. Add one, or name the {role} column."
-        )
-    if len(found) != 1:
-        raise InputError(
-            f"Cannot tell which column of {table.name} holds the {role}. "
-            f"Name one of {listing(found or table.columns, 20)} with {role}= (--{role})."
-        )
-    return found[0]
-
-
-def _holds_texts(cells: list[Any]) -> bool:
-    phrases = {cell for cell in cells if isinstance(cell, str) and len(cell.split()) > 1}
-    return len(phrases) > len(cells) / 2
-
-
-def _holds_labels(cells: list[Any]) -> bool:
-    return 2 <= len({plain_name(cell) for cell in cells}) <= min(50, len(cells) / 3)
-
-
-def _check_filled(cells: Sequence[Any], cause: str) -> None:
-    if rows := [row for row, cell in enumerate(cells) if is_empty(cell)]:
-        raise RowError(cause, rows, "Fill them in, or remove those rows.")
-
-
-def _labels(cells: list[Any]) -> list[Any]:
-    """Booleans if all are, else numbers if all are, else words."""
-    if nested := [row for row, cell in enumerate(cells) if isinstance(cell, list | dict)]:
-        raise RowError("More than one label", nested, "Give each example a single value.")
-    words = [" ".join(as_typed(cell).split()) for cell in cells]
-    _check_filled(words, "No label")
-    distinct = set(words)
-    values: dict[str, Any] = {word: _BOOLEANS[word.lower()] for word in distinct if word.lower() in _BOOLEANS}
-    numbers = {word: Decimal(plain) for word in distinct if _NUMBER.fullmatch(plain := normalize("NFKC", word))}
-    whole = all(number == int(number) for number in numbers.values())
-    if not values or set(numbers.values()) <= {0, 1}:
-        kind = bool if values else int if whole else float
-        values |= {word: kind(number) for word, number in numbers.items()}
-    rest = distinct - values.keys()
-    if not rest:
-        fractions = Counter(number for number in numbers.values() if number != int(number))
-        twins = sorted(word for word, number in numbers.items() if fractions[number] > 1)
-        if twins and len(distinct) <= _FEW_NUMBERS:
-            remedy = "Spell each class one way, or rename them if they are different classes."
-            raise RowError(
-                f"Labels that are one number ({listing(twins)})", np.flatnonzero(np.isin(words, twins)), remedy
-            )
-        return [values[word] for word in words]
-    if values and all(word.lower() in _NO_VALUE for word in rest):
-        remedy = "Fill them in or remove those rows; if it is a class, give it another name."
-        raise RowError(
-            f"The label {listing(rest)} looks like a missing value",
-            np.flatnonzero(np.isin(words, list(rest))),
-            remedy,
-        )
-    first_spelling: dict[str, str] = {}
-    if rows := [row for row, word in enumerate(words) if first_spelling.setdefault(word.casefold(), word) != word]:
-        pair = listing([first_spelling[words[rows[0]].casefold()], words[rows[0]]])
-        remedy = "Spell each class one way, or rename them if they are different classes."
-        raise RowError(f"Labels that differ only by case ({pair})", rows, remedy)
-    return words

@@ -8,8 +8,8 @@ from typing import Any
 
 import pandas as pd
 
-from layerprobe.data.questions import named_column
-from layerprobe.data.tables import Table, as_typed, plain_name, read_table
+from layerprobe.data.columns import named_column
+from layerprobe.data.tables import Table, as_typed, check_filled, plain_name, read_table
 from layerprobe.errors import InputError, RowError, renumbered
 from layerprobe.texts import check_texts
 
@@ -94,6 +94,5 @@ def _rows(table: Table, named: dict[str, str | None]) -> pd.DataFrame:
             rows[role] = texts
         if named["group"]:
             rows["group"] = [plain_name(as_typed(cell)) for cell in table.column(named["group"])]
-            if (missing := rows.group == "").any():
-                raise RowError("No group", rows.index[missing], "Fill them in, or remove those rows.")
+            check_filled(rows.group.tolist(), "No group")
     return rows

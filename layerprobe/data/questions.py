@@ -8,7 +8,8 @@ from itertools import zip_longest
 from string import ascii_lowercase
 from typing import Any
 
-from layerprobe.data.tables import Table, as_typed, is_empty, parsed, plain_name, read_table
+from layerprobe.data.columns import named_column
+from layerprobe.data.tables import Table, as_typed, check_filled, is_empty, parsed, plain_name, read_table
 from layerprobe.errors import InputError, RowError, listing, renumbered
 
 MAX_OPTIONS = 1000
@@ -90,8 +91,7 @@ def read_questions(
     with renumbered(table.numbers, table.unit):
         cells = table.column(question)
         stems = [as_typed(cell.get("stem") if isinstance(cell, Mapping) else cell).strip() for cell in cells]
-        if rows := [row for row, stem in enumerate(stems) if not stem]:
-            raise RowError("Empty question", rows, "Fill them in, or remove those rows.")
+        check_filled(stems, "Empty question")
         listed = [_options(cell) for cell in _option_cells(table, cells, options, (question, answer))]
         if rows := [row for row, own in enumerate(listed) if not 2 <= len(own) <= MAX_OPTIONS]:
             remedy = f"Give each question 2 to {MAX_OPTIONS:,}: a column for each, or one column of JSON lists."
@@ -104,16 +104,6 @@ def read_questions(
     sample = Table(table.name, columns, table.numbers, table.unit).sample(limit, seed)  # type: ignore[arg-type]
     stems, texts, answers = sample.columns.values()
     return Questions(stems, texts, answers, sample, {"data": table.name, "limit": limit, "sample_seed": limit and seed})
-
-
-def named_column(table: Table, role: str, names: tuple[str, ...]) -> str:
-    found = [name for name in names if name in table.columns]
-    if role not in found and len(found) != 1:
-        raise InputError(
-            f"Cannot tell which column of {table.name} holds the {role}. "
-            f"Name one of {listing(found or table.columns, 20)} with {role}= (--{role})."
-        )
-    return role if role in found else found[0]
 
 
 def has_options(table: Table, question: str, answer: str | None) -> bool:

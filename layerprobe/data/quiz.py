@@ -9,8 +9,9 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from layerprobe.data.questions import MMLU, QUESTION_NAMES, Questions, has_options, named_column, read_questions
-from layerprobe.data.tables import Table, as_typed, parsed, plain_name, read_table
+from layerprobe.data.columns import named_column
+from layerprobe.data.questions import MMLU, QUESTION_NAMES, Questions, has_options, read_questions
+from layerprobe.data.tables import Table, as_typed, check_filled, parsed, plain_name, read_table
 from layerprobe.errors import InputError, RowError, listing, renumbered
 
 FORMATS = ("mc", "open")
@@ -147,7 +148,7 @@ def _open(table: Table, question: str, answer: str | None, response: str | None,
     cells = table.column(answer) if answer else [None] * len(rows)
     rows["aliases"], rows["source"] = [_aliases(cell, plain_name(answer)) for cell in cells], table.numbers
     with renumbered(table.numbers, table.unit):
-        _refuse(rows.question == "", "Empty question", "Fill them in, or remove those rows.")
+        check_filled(rows.question.tolist(), "Empty question")
         if response:
             rows["response"] = [as_typed(cell).strip() for cell in table.column(response)]
         if correct:

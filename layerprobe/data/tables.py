@@ -109,6 +109,11 @@ def is_empty(cell: Any) -> bool:
     return not cell.strip() if isinstance(cell, str) else pd.api.types.is_scalar(cell) and pd.isna(cell)
 
 
+def check_filled(cells: Sequence[Any], cause: str) -> None:
+    if rows := [row for row, cell in enumerate(cells) if is_empty(cell)]:
+        raise RowError(cause, rows, "Fill them in, or remove those rows.")
+
+
 def parsed(cell: Any) -> Any:
     """The list or mapping that a cell holds as JSON or as pandas writes it, as a CSV must; otherwise the cell."""
     if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):

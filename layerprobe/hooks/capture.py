@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +18,10 @@ from layerprobe.hooks.edits import Edit
 from layerprobe.hooks.keeping import CHUNK_BATCHES, Arrays, in_chunks, kept
 from layerprobe.hooks.model import Model, load_model
 from layerprobe.hooks.placing import placed
+from layerprobe.hooks.positions import Position, Tokens, checked_places, tokenize
 from layerprobe.hooks.runner import Read, Runner
 from layerprobe.hooks.sites import checked_sites, find_taps
-from layerprobe.hooks.tokens import Ids, Offsets, Position, Span, Tokens, text_offsets, tokenize
+from layerprobe.hooks.tokens import Ids, Offsets, Span, text_offsets
 from layerprobe.texts import PHRASE, Text, listed
 
 log = logging.getLogger(__name__)
@@ -64,10 +64,9 @@ def capture(
         truncate: Cut longer texts around the probed tokens, instead of refusing them.
     """
     sites = checked_sites(site)
-    if hasattr(texts, "spans"):
-        texts, spans = texts.texts, texts.spans if spans is None else spans
+    spans = getattr(texts, "spans", None) if spans is None else spans
     index, texts = texts.index if isinstance(texts, pd.Series) else None, listed(texts)
-    position, spans = _checked_places(position, spans, len(texts))
+    position, spans = checked_places(position, spans, len(texts))
     if len(texts) > MAX_TEXTS:
         raise InputError(f"Got {len(texts):,} texts, and the limit is {MAX_TEXTS:,}. Take a sample.")
     model = load_model(model, lazy=True)
@@ -75,7 +74,7 @@ def capture(
     site_layers = {site: (model.n_layers - 1,) if site == "ln_final" else asked for site in sites}
     options: dict[str, Any] = {"template": template, "chat": chat, "max_length": max_length, "truncate": truncate}
     places = position if isinstance(position, list) else [position]
-    tokens, *others = (tokenize(model, texts, own, spans=spans, **options) for own in places)
+    tokens = tokenize(model, texts, position, spans=spans, **options)
     if tokens.truncated:
         log.warning("Truncated %d of %d texts.", len(tokens.truncated), len(texts))
 
@@ -86,9 +85,9 @@ def capture(
         return ids, lambda: text_offsets(model, own, template, chat)
 
     is_chat = chat or not all(isinstance(text, str) for text in texts)
-    edited = placed(model, edits, texts, encode, tokens.ids)
+    edited = placed(model, edits, texts, encode, tokens.ids[: len(texts)])
     # One more row shows which model this is, to a probe that is saved. Edited states are no model's own.
-    parts = [tokens, *others, *([] if edited else [tokenize(model, [PHRASE], chat=is_chat, truncate=True)])]
+    parts = [tokens, *([] if edited else [tokenize(model, [PHRASE], chat=is_chat, truncate=True)])]
     rows = Tokens([ids for own in parts for ids in own.ids], [span for own in parts for span in own.spans], [])
     repeated = [replace(own, roles=own.roles * len(places), reference=[*own.reference] * len(places)) for own in edited]
     job = Capture(model, rows, site_layers, Editing(model, repeated))
@@ -111,23 +110,6 @@ def capture(
     keys = [b"".join(job.keys[row : len(places) * len(texts) : len(texts)]) for row in range(len(texts))]
     signature = None if edited else lambda name: read(name)[-1].flatten()
     return Activations(by_text, site_layers, keys, texts, settings, index, spans, signature)
-
-
-def _checked_places(position: Any, spans: Any, count: int) -> tuple[Any, list[Span] | None]:
-    def whole_numbers(given: Any) -> list[Any]:
-        array = np.asarray(given, dtype=object)
-        return array.astype(int).tolist() if array.ndim and all(isinstance(n, Integral) for n in array.flat) else []
-
-    several = whole_numbers(position)
-    if np.ndim(several) == 2 and spans is None:
-        position, spans = "mean", several
-    elif np.ndim(several) == 1 and several:
-        position = several
-    elif not (isinstance(position, Integral) or (isinstance(position, str) and position in ("first", "last", "mean"))):
-        raise InputError(f"Unknown position {str(position)[:60]!r}. Give 'last', 'first', 'mean', or token indices.")
-    if spans is not None and np.shape(spans := whole_numbers(spans)) != (count, 2):
-        raise InputError(f"Cannot read the spans. Give one (start, stop) character span for each of the {count} texts.")
-    return position, spans and list(map(tuple, spans))
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,16 @@
-"""From texts to token ids, and from a position to the tokens that it means."""
+"""From texts to token ids, and to the characters that each token stands for."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Int
 
-from layerprobe.errors import InputError, RowError, first_line
+from layerprobe.errors import InputError, first_line
 from layerprobe.hooks.model import Model
 from layerprobe.texts import Messages, Text, check_texts, content
 
-Position = str | int
 Span = tuple[int, int]
 Ids = Int[np.ndarray, " token"]
 Offsets = Int[np.ndarray, "token 2"]  # characters of the text; none for a template's tokens
@@ -20,84 +18,29 @@ Offsets = Int[np.ndarray, "token 2"]  # characters of the text; none for a templ
 # Some chat templates print today's date, which would change every number from one day to the next.
 CHAT_DATE = datetime(2025, 1, 1)
 _AT_ONCE: dict[str, Any] = {"enable_thinking": False}  # a reasoning model would open its thoughts, and not answer
-_INDICES = {"first": 0, "last": -1}
 _MARK = "\ue000"  # from the private use area, so in no template
 _BLOCK = 1024  # texts tokenised at a time: the tokenizer's records are far larger than the ids
 
 
-@dataclass(frozen=True)
-class Tokens:
-    """Each text's ids, and the range ``[start, stop)`` of them whose states are averaged."""
-
-    ids: list[Ids]
-    spans: list[tuple[int, int]]
-    truncated: list[int]
-
-
-def tokenize(
-    model: Model,
-    texts: Sequence[Text],
-    position: Position = "last",
-    *,
-    spans: Sequence[Span] | None = None,
-    template: str | None = None,
-    chat: bool = False,
-    max_length: int | None = None,
-    truncate: bool = False,
-) -> Tokens:
-    """``position`` is within the tokens of each text's span, if there are spans."""
-    check_texts(texts)
-    place = _INDICES.get(position, position)  # type: ignore[arg-type]
+def templated(
+    model: Model, texts: Sequence[Text], template: str | None, chat: bool, by_character: bool, **variables: Any
+) -> Iterator[tuple[Ids, Offsets, Any]]:
+    """As :func:`encoded`, for texts within a template and perhaps a chat. Offsets count from the text's start."""
     before, after = split_template(template)
     chat = chat or any(not isinstance(text, str) for text in texts)
-    limit = min((length for length in (max_length, model.max_length) if length is not None), default=None)
-    prompts = [_prompt(model.tokenizer, text, before + content(text) + after, chat) for text in texts]
-    by_character = spans is not None or (truncate and bool(chat or before or after))
-
-    tokens, unplaced, too_long = Tokens([], [], []), [], []
-    for row, (ids, offsets, fixed) in enumerate(encoded(model, prompts, chat, by_character)):
-        among = range(len(ids))
+    prompts = [_prompt(model.tokenizer, text, before + content(text) + after, chat, **variables) for text in texts]
+    found = encoded(model, prompts, chat, by_character)
+    for text, prompt, (ids, offsets, added) in zip(texts, prompts, found, strict=True):
         if by_character:
-            first, last = _within_prompt(model.tokenizer, texts[row], prompts[row], before, after, chat)
-        if spans is not None:
-            start, stop = (first + edge for edge in spans[row])
-            inside = np.flatnonzero(covered(offsets, [(start, stop)]))
-            among = range(inside[0], inside[-1] + 1) if len(inside) and first <= start < stop <= last else range(0)
-        probed = among if place == "mean" else among[place:][:1] if -len(among) <= place else range(0)
-        start, stop, whole = probed.start, probed.stop, place == "mean" and spans is None
-        if not probed:
-            unplaced.append(row)
-        elif limit is not None and len(ids) > limit:
-            fixed = ~covered(offsets, [(first, last)])[0] if by_character else fixed
-            kept = _kept(fixed, (0, 0) if whole else (start, stop), limit)
-            survivors = np.flatnonzero((start <= kept) & (kept < stop))
-            if truncate and len(kept) == limit and (whole or len(survivors) == stop - start):
-                ids, start, stop = ids[kept], int(survivors[0]), int(survivors[-1]) + 1
-                tokens.truncated.append(row)
-            else:
-                too_long.append(row)
-        tokens.ids.append(ids)
-        tokens.spans.append((start, stop))
-    if unplaced:
-        raise RowError("The position matches no token", unplaced, "Give an index or span inside each text.")
-    if too_long:
-        remedy = "Shorten them, or pass truncate=True (--truncate) to keep the tokens around the probed one."
-        remedy = "The template and the probed tokens alone pass it: raise max_length." if truncate else remedy
-        raise RowError(f"Text longer than the limit of {limit} tokens", too_long, remedy)
-    return tokens
+            first, last = _within_prompt(model.tokenizer, text, prompt, before, after, chat, **variables)
+            offsets = offsets.clip(first, last) - first
+        yield ids, offsets, added
 
 
 def text_offsets(
     model: Model, texts: Sequence[Text], template: str | None = None, chat: bool = False, **variables: Any
 ) -> list[Offsets]:
-    before, after = split_template(template)
-    chat = chat or any(not isinstance(text, str) for text in texts)
-    prompts = [_prompt(model.tokenizer, text, before + content(text) + after, chat, **variables) for text in texts]
-    found = []
-    for text, prompt, (_, offsets, _) in zip(texts, prompts, encoded(model, prompts, chat, True), strict=True):
-        first, last = _within_prompt(model.tokenizer, text, prompt, before, after, chat, **variables)
-        found.append(offsets.clip(first, last) - first)
-    return found
+    return [offsets for _, offsets, _ in templated(model, texts, template, chat, True, **variables)]
 
 
 def render_chat(tokenizer: Any, messages: Messages, **variables: Any) -> str:
@@ -214,11 +157,3 @@ def _within_prompt(
         return 0, 0
     first = found - (len(message) - len(message.lstrip())) + len(before)
     return first, first + len(content(text))
-
-
-def _kept(fixed: Sequence[int], span: tuple[int, int], limit: int) -> Ids:
-    """The tokenizer's and the template's own tokens, and the earliest run of text that reaches the probed ones."""
-    special, text = np.flatnonzero(fixed), np.flatnonzero(np.logical_not(fixed))
-    room, probed = max(0, limit - len(special)), np.searchsorted(text, span)
-    stop = max(room, probed[1] if probed[0] < probed[1] else 0)
-    return np.union1d(special, text[stop - room : stop])

@@ -8,24 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
+from layerprobe.analysis.confidence import methods, tuning
 from layerprobe.analysis.confidence.answers import Answers, Rows
-from layerprobe.analysis.confidence.methods import (
-    LayerProbe,
-    Logits,
-    Method,
-    OwnLogits,
-    Probe,
-    Sampling,
-    Verbal,
-    Weights,
-    ZeroShot,
-)
-from layerprobe.analysis.confidence.tuning import Lora, LoraPrompt
+from layerprobe.analysis.confidence.methods import Logits, Method, Weights
 from layerprobe.errors import InputError, listing
 from layerprobe.probes.calibration import fit_temperature, scaled
 
 METHODS: dict[str, type[Method]] = {
-    kind.name: kind for kind in (OwnLogits, Verbal, ZeroShot, Sampling, Probe, Lora, LoraPrompt, LayerProbe)
+    kind.name: kind
+    for kind in (vars(methods) | vars(tuning)).values()
+    if isinstance(kind, type) and issubclass(kind, Method) and hasattr(kind, "name")
 }
 DEFAULT_METHODS = ("logits", "verbal", "zero_shot", "sampling", "probe", "layer_probe")
 
@@ -76,8 +68,8 @@ def calibrated(
     return temperature, Scores.of(held, temperature), Scores.of(tested, temperature)
 
 
-def checked_methods(methods: str | Iterable[Any]) -> list[Method]:
-    asked = [methods] if isinstance(methods, str | Method) else list(methods)
+def checked_methods(given: str | Iterable[Any]) -> list[Method]:
+    asked = [given] if isinstance(given, str | Method) else list(given)
     if unknown := [own for own in asked if not (isinstance(own, Method) or own in METHODS)]:
         raise InputError(f"Unknown method {listing(unknown)}. Choose from {', '.join(METHODS)}.")
     found = [own if isinstance(own, Method) else METHODS[own]() for own in asked]

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import xxhash
 
 from layerprobe import workers
 from layerprobe.analysis.confidence import tables
@@ -19,7 +18,7 @@ from layerprobe.analysis.confidence.parts import Parts, make_parts
 from layerprobe.analysis.confidence.result import ConfidenceResult
 from layerprobe.analysis.fitted import signature
 from layerprobe.analysis.metrics import Bins, Bootstrap
-from layerprobe.analysis.result import run_record
+from layerprobe.analysis.result import digest, run_record, warned
 from layerprobe.data.grading import Judge
 from layerprobe.data.quiz import Quiz, read_quiz
 from layerprobe.errors import InputError, check_counts
@@ -78,7 +77,7 @@ def confidence(
     check_counts(repeats=repeats, max_new_tokens=max_new_tokens, samples=samples, seed=seed)
     parts = make_parts(quiz, test, validation_size, sizes, repeats * any(own.trained for own in chosen), seed)
     solved = solved_shots(shots, parts.quiz, seed)
-    bootstrap = Bootstrap(parts.groups[parts.test], Bins(bins), 1000, seed)
+    bootstrap = Bootstrap(parts.groups[parts.test], seed, Bins(bins))
     model = load_model(model, lazy=True)
     for method in chosen:
         method.check(model)
@@ -94,9 +93,7 @@ def confidence(
             _ = answers.activations
         capture_seconds, _ = time.perf_counter() - start, answers.log_probability
         cells = _cells(chosen, answers, parts)
-    notes = [*parts.notes, *answers.notes, *tables.notes(cells, answers, parts)]
-    for note in notes if workers.is_main() else ():
-        log.warning(note)
+    notes = warned([*parts.notes, *answers.notes, *tables.notes(cells, answers, parts)])
 
     settings = model.settings() | asdict(asking) | {
         "data": quiz.name,
@@ -109,9 +106,9 @@ def confidence(
         "ece": "positive class",
         "bins": bins,
     }  # fmt: skip
-    data = repr((parts.quiz.rows.drop(columns="source").to_numpy().tolist(), parts.test.tolist())).encode()
+    data = parts.quiz.rows.drop(columns="source").to_numpy().tolist(), parts.test.tolist()
     final, held = tables.final(cells), answers.correct[parts.validation]
-    run = run_record("confidence", settings, xxhash.xxh3_128_hexdigest(data), notes) | {
+    run = run_record("confidence", settings, digest(data), notes) | {
         "best_method": min(final, key=lambda cell: np.square(cell.validation.confidence - held).sum()).method,
         "n_validation": len(parts.validation),
         "n_test": len(parts.test),

@@ -11,10 +11,11 @@ from layerprobe.analysis.confidence.answers import Answers, Rows
 from layerprobe.analysis.confidence.cells import Cell, Scores, calibrated
 from layerprobe.analysis.confidence.methods import LayerProbe, Method
 from layerprobe.analysis.confidence.parts import Parts
-from layerprobe.analysis.metrics import Bootstrap, Samples
+from layerprobe.analysis.metrics import Bootstrap
+from layerprobe.analysis.resampling import Samples
+from layerprobe.analysis.result import SCORE_COLUMNS
 
 COMPARED = ("ece", "auroc", "brier", "aurc")
-_COLUMNS = ["metric", "value", "low", "high"]
 
 
 def final(cells: Sequence[Cell]) -> list[Cell]:
@@ -40,7 +41,7 @@ def metrics(cells: Sequence[Cell], answers: Answers, parts: Parts, bootstrap: Bo
             values = [run[name][0] for run in runs[key]]
             estimates[f"{name}_repeats"] = np.mean(values), min(values), max(values)
         rows += [(*key, name, *estimate) for name, estimate in estimates.items()]
-    return pd.DataFrame(rows, columns=["method", "size", *_COLUMNS]).astype({"size": "Int64"})
+    return pd.DataFrame(rows, columns=["method", "size", *SCORE_COLUMNS]).astype({"size": "Int64"})
 
 
 def by_layer(
@@ -53,7 +54,7 @@ def by_layer(
             scores = calibrated(method, answers, weights, parts.validation, parts.test)[2]
             samples = _samples(scores, correct, bootstrap)
             rows += [(method.name, layer, m, *bootstrap.estimate(m, samples[m])) for m in ("accuracy", *COMPARED)]
-    return {"layers": pd.DataFrame(rows, columns=["method", "layer", *_COLUMNS])} if rows else {}
+    return {"layers": pd.DataFrame(rows, columns=["method", "layer", *SCORE_COLUMNS])} if rows else {}
 
 
 def frames(cells: Sequence[Cell], answers: Answers, parts: Parts) -> dict[str, pd.DataFrame]:

@@ -31,9 +31,10 @@ from layerprobe.hooks.keeping import Arrays, kept
 from layerprobe.hooks.lora import adapter_dropouts, adapter_weights, with_adapters
 from layerprobe.hooks.model import Model
 from layerprobe.hooks.options import Choice, tokenize_options
+from layerprobe.hooks.positions import tokenize
 from layerprobe.hooks.runner import Read, Runner
 from layerprobe.hooks.sites import find_taps
-from layerprobe.hooks.tokens import Ids, tokenize
+from layerprobe.hooks.tokens import Ids
 from layerprobe.probes import mlp
 from layerprobe.probes.training import batches
 from layerprobe.workers import seeded

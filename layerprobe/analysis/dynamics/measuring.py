@@ -1,6 +1,6 @@
 """What is measured at each step, whether the model comes from a checkpoint or from a training loop."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
@@ -24,10 +24,13 @@ from layerprobe.data.pairs import read_pairs
 from layerprobe.errors import InputError, check_counts
 from layerprobe.hooks.capture import capture
 from layerprobe.hooks.keeping import Arrays, kept
+from layerprobe.hooks.lenses import lens_scores
 from layerprobe.hooks.model import Model
-from layerprobe.hooks.options import score_choices
+from layerprobe.hooks.options import Choice, score_choices
 from layerprobe.hooks.tokens import encoded
 from layerprobe.texts import Text, as_string, check_texts, listed
+
+Folder = str | Path | None
 
 _SWEPT = ("accuracy", "balanced_accuracy", "auroc", "nll", "ece")
 
@@ -61,16 +64,16 @@ class Measures:
             self.examples = self.examples if isinstance(self.examples, Examples) else read_examples(self.examples)
             self.notes = protocol_of(self.examples, {"seed": self.seed}).notes + self.examples.doubts()
 
-    def at(self, model: Model, store: str | Path | None) -> Frames:
+    def at(self, model: Model, store: Folder) -> Frames:
         frames, deep = {}, []
         if self.task:
             layers = model.checked_layers(self.layers)
             with self.task.pairs.as_in_source():
-                frames = self.task.frames(score_choices(model, self.task.choices(model), store))
+                frames = self.task.frames(score_choices(model, choices := self.task.choices(model), store))
             if self.lens:
-                deep.append(by_layer(model, self.task, layers, {LOGIT: {}}, store)["metrics"])
-            if self.corpus is not None:
-                deep.append(self._tuned(model, layers, store))
+                scores = {LOGIT: lens_scores(model, choices, layers, {}, store)}
+                scores |= {} if self.corpus is None else {TUNED: self._tuned(model, choices, layers, store)}
+                deep.append(by_layer(self.task, layers, scores)["metrics"])
         if self.examples is not None:
             table, best = self._swept(model, store)
             deep.append(table)
@@ -97,19 +100,14 @@ class Measures:
         pairs, own = self.task and self.task.pairs.rows.drop(columns=["file", "source"]).values.tolist(), self.examples
         return digest([pairs, self.corpus, own and (own.texts, own.labels, own.groups, own.split, own.spans)])
 
-    def _tuned(self, model: Model, layers: tuple[int, ...], store: str | Path | None) -> pd.DataFrame:
-        assert self.task and self.corpus is not None
-        task, corpus, keys = self.task, self.corpus, [("match", "surprisal"), ("mismatch", "surprisal")]
-        keys += [("both", "gain"), ("both", "accuracy")]
-
+    def _tuned(self, model: Model, choices: list[Choice], layers: Sequence[int], store: Folder) -> np.ndarray:
         def scores() -> np.ndarray:
-            translators = fit_lens(model, corpus, steps=self.lens_steps, seed=self.seed).translators(model)
-            return by_layer(model, task, layers, {TUNED: translators}, None)["metrics"][SCORE_COLUMNS[1:]].to_numpy()
+            tuned = fit_lens(model, self.corpus or (), steps=self.lens_steps, seed=self.seed)
+            return lens_scores(model, choices, layers, tuned.translators(model), None)
 
-        names = [(TUNED, layer, *key) for layer in layers for key in keys]
-        return _table(names, self._once(model, store, TUNED, [*task.pairs.rows.match], scores))
+        return self._once(model, store, TUNED, [own.content() for own in choices], scores)
 
-    def _swept(self, model: Model, store: str | Path | None) -> tuple[pd.DataFrame, int]:
+    def _swept(self, model: Model, store: Folder) -> tuple[pd.DataFrame, int]:
         own = self.examples
         layers = model.checked_layers(-1 if self.capturing.get("site") == "ln_final" else self.layers)
 
@@ -121,10 +119,12 @@ class Measures:
             rows = result.table.set_index(["layer", "metric"]).loc[list(product(layers, _SWEPT)), SCORE_COLUMNS[1:]]
             return np.vstack([rows, [result.best_layer] * 3])
 
-        found = self._once(model, store, PROBE, list(map(as_string, own.texts)), scores)
-        return _table([(PROBE, layer, PROBE, m) for layer, m in product(layers, _SWEPT)], found[:-1]), int(found[-1, 0])
+        tokens = [ids.tolist() for ids, _, _ in encoded(model, list(map(as_string, own.texts)), chat=False)]
+        *found, best = self._once(model, store, PROBE, (tokens, model.tokenizer.chat_template), scores)
+        rows = [(PROBE, n, PROBE, name, *row) for (n, name), row in zip(product(layers, _SWEPT), found, strict=True)]
+        return pd.DataFrame(rows, columns=["variant", "layer", "condition", *SCORE_COLUMNS]), int(best[0])
 
-    def _once(self, model: Model, store: str | Path | None, job: str, texts: list[str], scores: Any) -> np.ndarray:
+    def _once(self, model: Model, store: Folder, job: str, tokens: Any, scores: Any) -> np.ndarray:
         """The store keeps a job's few scores, not the gigabytes of activations or lenses behind them."""
 
         def compute(missing: list[int]) -> Iterator[tuple[list[int], Arrays]]:
@@ -133,11 +133,5 @@ class Measures:
                 if workers.is_main():
                     yield missing, {"step_scores": found[None]}
 
-        tokens = [ids.tolist() for ids, _, _ in encoded(model, texts, chat=False)], model.tokenizer.chat_template
         key = bytes.fromhex(digest([job, __version__, self.data_hash, self.settings, tokens]))
         return kept(model, store, [key], ["step_scores"], 2**16, compute)("step_scores")[0]
-
-
-def _table(names: list[tuple[Any, ...]], scores: np.ndarray) -> pd.DataFrame:
-    rows = [(*name, *own) for name, own in zip(names, scores, strict=True)]
-    return pd.DataFrame(rows, columns=["variant", "layer", "condition", *SCORE_COLUMNS])

@@ -15,7 +15,8 @@ from layerprobe.analysis.grounding.result import GroundingResult
 from layerprobe.analysis.lens.result import LOGIT, TUNED
 from layerprobe.analysis.lens.tasks import BOTH, surprisal_rows
 from layerprobe.analysis.lens.tuned import fit_lens
-from layerprobe.analysis.metrics import Bins, Bootstrap
+from layerprobe.analysis.metrics import Bootstrap
+from layerprobe.analysis.resampling import RESAMPLES
 from layerprobe.analysis.result import SCORE_COLUMNS, digest, run_record
 from layerprobe.data.episodes import Trials, read_episodes, seen, spoken, together
 from layerprobe.data.pairs import CONDITIONS
@@ -139,8 +140,8 @@ def _frames(
     found: list[dict[tuple[int, str], Surprisals]], nouns: list[str], counts: np.ndarray, seed: int
 ) -> dict[str, pd.DataFrame]:
     """Intervals resample both the nouns and the seeds."""
-    bootstrap, even = Bootstrap(np.arange(len(nouns)), Bins(), 1000, seed), np.full(len(found), 1 / len(found))
-    shares = np.vstack([even, np.random.default_rng([seed, 1]).multinomial(len(found), even, 1000) / len(found)]).T
+    bootstrap, even = Bootstrap(np.arange(len(nouns)), seed), np.full(len(found), 1 / len(found))
+    shares = np.vstack([even, np.random.default_rng([seed, 1]).multinomial(len(found), even, RESAMPLES) / len(found)]).T
     metrics, layers, predictions = [], [], []
     for step, variant in found[0]:
         values = np.stack([own[step, variant] for own in found])

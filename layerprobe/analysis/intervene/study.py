@@ -10,8 +10,9 @@ import pandas as pd
 
 from layerprobe import workers
 from layerprobe.analysis.intervene.result import AT_RANDOM, ERASED, NONE, STEERED, InterveneResult
-from layerprobe.analysis.metrics import Bins, Bootstrap, Samples
+from layerprobe.analysis.metrics import Bootstrap
 from layerprobe.analysis.multiple_choice import MultipleChoice
+from layerprobe.analysis.resampling import Samples
 from layerprobe.analysis.result import SCORE_COLUMNS, digest, run_record, warned
 from layerprobe.analysis.sweep.jobs import protocol_of
 from layerprobe.analysis.sweep.protocol import Protocol
@@ -24,7 +25,8 @@ from layerprobe.hooks.edits import AddDirection, Erase, StateEdit
 from layerprobe.hooks.model import Model, load_model
 from layerprobe.hooks.options import edited_scores, score_choices, tokenize_options
 from layerprobe.hooks.placing import placed
-from layerprobe.hooks.tokens import Tokens, encode_prompts, split_template
+from layerprobe.hooks.positions import Tokens
+from layerprobe.hooks.tokens import encode_prompts, split_template
 from layerprobe.probes.erasure import class_means, fit_eraser
 from layerprobe.probes.splits import Codes
 from layerprobe.texts import as_chats, as_string
@@ -105,7 +107,7 @@ def intervene(
             clean = task.log_probabilities(score_choices(model, task.choices, store))
             edited = task.log_probabilities(edited_scores(editing, task.choices, store, turns).swapaxes(0, 1))
 
-    bootstrap = Bootstrap(protocol.groups[split.test], Bins(), 1000, seed)
+    bootstrap = Bootstrap(protocol.groups[split.test], seed)
     by_layer = dict(zip(asked, edited.reshape(len(asked), 2, 1 + count, *clean.shape), strict=True))
     table, predictions = _tables(clean, by_layer, protocol, bootstrap)
     notes = [*protocol.notes, *examples.doubts()]

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from layerprobe.analysis.lens.result import LOGIT, TUNED, LensResult
 from layerprobe.analysis.lens.tasks import PairTask, QuestionTask
 from layerprobe.analysis.lens.tuned import TunedLens, fit_lens
@@ -54,7 +56,7 @@ def lens(
     asked, settings = model.checked_layers(layers), data.settings
     with data.as_in_source():
         if isinstance(data, Questions):
-            bootstrap = Bootstrap(question_groups(data), Bins(bins), 1000, seed)
+            bootstrap = Bootstrap(question_groups(data), seed, Bins(bins))
             task = QuestionTask(data, MultipleChoice.of(model, data, score, None, chat), bootstrap)
             settings = task.asked.settings | {"bins": bins}
         else:
@@ -63,22 +65,14 @@ def lens(
     tuned = tuned if corpus is None else fit_lens(model, corpus, steps=lens_steps, seed=seed)
     lenses: dict[str, Translators] = {LOGIT: {}} | ({TUNED: tuned.translators(model, store)} if tuned else {})
     with data.as_in_source():
-        frames = by_layer(model, task, asked, lenses, store) | task.listing()
+        scores = {name: lens_scores(model, choices, asked, own, store) for name, own in lenses.items()}
+    frames = by_layer(task, asked, scores) | task.listing()
     settings = model.settings() | settings | {"layers": asked, "tuned": tuned and tuned.settings, "seed": seed}
     run = run_record("lens", settings, digest([own.content() for own in choices]), [])
     return LensResult(frames.pop("metrics"), run, frames, fitted=tuned)
 
 
-def by_layer(
-    model: Model,
-    task: PairTask | QuestionTask,
-    layers: Sequence[int],
-    lenses: Mapping[str, Translators],
-    store: str | Path | None,
-) -> Frames:
-    choices = task.choices(model)
-    parts: dict[tuple[str, int], Frames] = {}
-    for variant, translators in lenses.items():
-        scores = lens_scores(model, choices, layers, translators, store)
-        parts |= {(variant, layer): task.frames(scores[:, index]) for index, layer in enumerate(layers)}
+def by_layer(task: PairTask | QuestionTask, layers: Sequence[int], scores: Mapping[str, np.ndarray]) -> Frames:
+    """From each lens's :func:`lens_scores`."""
+    parts = {(name, n): task.frames(own[:, index]) for name, own in scores.items() for index, n in enumerate(layers)}
     return stacked(parts, ["variant", "layer"])

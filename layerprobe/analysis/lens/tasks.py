@@ -8,8 +8,9 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from layerprobe.analysis.metrics import Bins, Bootstrap, Samples, top_label
+from layerprobe.analysis.metrics import Bootstrap, top_label
 from layerprobe.analysis.multiple_choice import MultipleChoice, Scores
+from layerprobe.analysis.resampling import Samples
 from layerprobe.analysis.result import SCORE_COLUMNS, Frames
 from layerprobe.data.pairs import CONDITIONS, Pairs
 from layerprobe.data.questions import Questions
@@ -33,7 +34,7 @@ class PairTask:
             list(rows.filter(["match", "target"]).itertuples(index=False)),
             *([rows.group] if "group" in rows else []),
         ]
-        return Bootstrap(linked_groups(len(rows), *links), Bins(), 1000, self.seed)
+        return Bootstrap(linked_groups(len(rows), *links), self.seed)
 
     def choices(self, model: Model) -> list[Choice]:
         """All of ``match``, and then all of ``mismatch``."""

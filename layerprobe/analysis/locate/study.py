@@ -8,8 +8,8 @@ from sklearn.base import is_regressor
 
 from layerprobe import workers
 from layerprobe.analysis.locate.result import LocateResult
-from layerprobe.analysis.metrics import Bins, Bootstrap
-from layerprobe.analysis.result import SCORE_COLUMNS, digest, run_record, warned
+from layerprobe.analysis.metrics import Bootstrap
+from layerprobe.analysis.result import SCORE_COLUMNS, run_record, stacked, warned
 from layerprobe.analysis.sweep.rows import Rows, features_of, standardised
 from layerprobe.analysis.sweep.tasks import Scored, task_for
 from layerprobe.errors import InputError
@@ -40,7 +40,7 @@ def locate(
     kind = "position" if isinstance(positions, list) else "head" if acts.site == "z" else "part"
     parts = positions if isinstance(positions, list) else range(shape[1])
     (own_split,), target = protocol.splits, workers.checked_device(device)
-    task = task_for(protocol, Bootstrap(protocol.groups[own_split.test], Bins(), 1000, seed), estimator)
+    task = task_for(protocol, Bootstrap(protocol.groups[own_split.test], seed), estimator)
 
     def at_layer(layer: int) -> list[tuple[float, bool, Scored]]:
         found = []
@@ -55,11 +55,11 @@ def locate(
         (n, part): own for n, row in zip(acts.layers, fitted, strict=True) for part, own in zip(parts, row, strict=True)
     }
     scores = [(*cell, metric, *score) for cell, (_, _, own) in cells.items() for metric, score in own.scores.items()]
-    tables = {cell: pd.DataFrame({"example": own_split.test} | own.columns) for cell, (_, _, own) in cells.items()}
-    predictions = pd.concat(tables, names=["layer", kind]).reset_index(["layer", kind]).reset_index(drop=True)
+    tested = {"example": own_split.test}
+    tables = {cell: {"predictions": pd.DataFrame(tested | own.columns)} for cell, (_, _, own) in cells.items()}
     notes = rows.notes(protocol) + ["Some probes did not converge."] * (not all(own[1] for own in cells.values()))
     settings = rows.settings(None, test_size, seed) | {"probe": str(probe)}
-    run = run_record("locate", settings, digest(rows.content(protocol)), warned(notes))
+    run = run_record("locate", settings, rows.data_hash(protocol), warned(notes))
     run |= {"by": kind, "headline": task.HEADLINE, "best": list(min(cells, key=lambda cell: cells[cell][0]))}
     table = pd.DataFrame(scores, columns=["layer", kind, *SCORE_COLUMNS])
-    return LocateResult(table, run, {"predictions": predictions, "examples": rows.frame(protocol)})
+    return LocateResult(table, run, stacked(tables, ["layer", kind]) | {"examples": rows.frame(protocol)})

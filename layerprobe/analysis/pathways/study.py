@@ -13,7 +13,7 @@ from scipy.special import expit
 from layerprobe import workers
 from layerprobe.analysis.confidence.answers import Answers, Asking, solved_shots
 from layerprobe.analysis.confidence.parts import MAX_QUESTIONS
-from layerprobe.analysis.metrics import Bins, Bootstrap
+from layerprobe.analysis.metrics import Bootstrap
 from layerprobe.analysis.pathways.result import PathwaysResult
 from layerprobe.analysis.pathways.samples import exact_answer, make_samples
 from layerprobe.analysis.pathways.tables import GROUPS, Tables
@@ -150,7 +150,7 @@ def _traced(tracer: Tracer, answers: Answers, marked: Marked) -> tuple[dict[str,
             )
     folds = inner_folds(wrong[trained].astype(int), related[trained], tracer.seed)
     trace = tracer.trace(train, test, wrong[np.append(trained, tested)], folds)
-    tables = Tables(trace, wrong[tested], Bootstrap(related[tested], Bins(), 1000, tracer.seed))
+    tables = Tables(trace, wrong[tested], Bootstrap(related[tested], tracer.seed))
 
     moves, split = tables.moves, np.full(len(wrong), "dropped", dtype=object)
     split[trained], split[tested] = "train", "test"

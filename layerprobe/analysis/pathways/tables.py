@@ -8,15 +8,16 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit
 
-from layerprobe.analysis.metrics import Bootstrap, Estimate, Samples, Weights
+from layerprobe.analysis.metrics import Bootstrap
 from layerprobe.analysis.pathways.detectors import Flags
 from layerprobe.analysis.pathways.samples import PATCHES
 from layerprobe.analysis.pathways.tracing import Trace
+from layerprobe.analysis.resampling import Estimate, Samples, Weights
+from layerprobe.analysis.result import SCORE_COLUMNS
 
 GROUPS = ("Q-Anchored", "A-Anchored")
 EDGES = (0, 0.01, 0.1, 0.5, 0.9, 0.99, 1)  # of the clean probability; these probes are mostly sure
 
-_VALUES = ["metric", "value", "low", "high"]
 _FEW = 10  # samples: resampling fewer gives no interval worth the name
 
 Row = tuple[Any, ...]
@@ -45,7 +46,7 @@ class Tables:
                 ]
             if patch != "knockout":
                 rows += [("all", patch, *row) for row in self._gaps(moves)]
-        return pd.DataFrame(rows, columns=["group", "patch", *_VALUES])
+        return pd.DataFrame(rows, columns=["group", "patch", *SCORE_COLUMNS])
 
     def layers(self) -> pd.DataFrame:
         rows: list[Row] = []
@@ -57,7 +58,7 @@ class Tables:
                     (group, layer, "n", *_count(len(own))),
                     (group, layer, "probability_change", *self._change(own)),
                 ]
-        return pd.DataFrame(rows, columns=["group", "layer", *_VALUES])
+        return pd.DataFrame(rows, columns=["group", "layer", *SCORE_COLUMNS])
 
     def bins(self) -> pd.DataFrame:
         rows, names = [], [f"{low:g} to {high:g}" for low, high in pairwise(EDGES)]
@@ -66,7 +67,7 @@ class Tables:
             scores = {"flip_rate": self._rate(own), "n": _count(own["sample"].nunique())}
             rows += [(group, patch, names[place], metric, *score) for metric, score in scores.items()]
         types = dict.fromkeys(["group", "patch", "clean_probability", "metric"], "str") | dict.fromkeys(
-            _VALUES[1:], "float"
+            SCORE_COLUMNS[1:], "float"
         )
         return pd.DataFrame(rows, columns=list(types)).astype(types)  # there may be no rows to tell them by
 

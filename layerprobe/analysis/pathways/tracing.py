@@ -23,7 +23,8 @@ from layerprobe.hooks.editing import Editing
 from layerprobe.hooks.edits import Knockout
 from layerprobe.hooks.model import Model
 from layerprobe.hooks.placing import Placed
-from layerprobe.hooks.tokens import Ids, Tokens
+from layerprobe.hooks.positions import Tokens
+from layerprobe.hooks.tokens import Ids
 from layerprobe.probes.splits import Codes
 
 

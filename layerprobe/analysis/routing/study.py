@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import xxhash
 
 from layerprobe.analysis.metrics import Bins, Bootstrap
 from layerprobe.analysis.multiple_choice import MultipleChoice, question_groups
-from layerprobe.analysis.result import run_record, warned
+from layerprobe.analysis.result import digest, run_record, warned
 from layerprobe.analysis.routing.passes import Pass, Passes
 from layerprobe.analysis.routing.result import RoutingResult
 from layerprobe.analysis.routing.tables import Cell, Key, answers_of, frames, metrics_table
@@ -69,7 +68,7 @@ def routing(
     rules = {variant_name(temperature): temperature for temperature in checked_temperatures(temperatures)}
     rules |= {"random_k": RANDOM_K} if random_k else {}
     groups = question_groups(questions)
-    bootstrap = Bootstrap(groups, Bins(bins), 1000, seed)
+    bootstrap = Bootstrap(groups, seed, Bins(bins))
     model = load_model(model, lazy=True)
     asked = model.checked_layers(layers)
     with questions.as_in_source():
@@ -103,7 +102,7 @@ def routing(
         "bins": bins,
         "seed": seed,
     }  # fmt: skip
-    data_hash = xxhash.xxh3_128_hexdigest(repr((passes.identities, questions.answers)).encode())
+    data_hash = digest((passes.identities, questions.answers))
     facts = {"n_questions": len(questions), "k": routers[swept[0]].k, "embedding_norm": passes.noise_scale}
     run = run_record("routing", settings, data_hash, notes) | facts
     return RoutingResult(metrics_table(answers, stock, task, bootstrap), run, frames(answers, stock, task, questions))

@@ -8,8 +8,10 @@ import pandas as pd
 from jaxtyping import Float
 from scipy.special import entr, logsumexp
 
-from layerprobe.analysis.metrics import Bootstrap, Estimate, Samples, top_label
+from layerprobe.analysis.metrics import Bootstrap, top_label
 from layerprobe.analysis.multiple_choice import MultipleChoice
+from layerprobe.analysis.resampling import Estimate, Samples
+from layerprobe.analysis.result import SCORE_COLUMNS
 from layerprobe.analysis.routing.passes import Stock
 from layerprobe.data.questions import Questions
 from layerprobe.gumbel import REFERENCE
@@ -58,7 +60,7 @@ def metrics_table(
     tokens = np.array([len(choice.prompt) for choice in task.choices])
     rows = [*_scores(samples, bootstrap), *_differences(samples, bootstrap), *_routers(stock, tokens, bootstrap)]
     flat = [(*key, metric, *score) for key, metric, score in rows]
-    return pd.DataFrame(flat, columns=[*_KEYS, "metric", "value", "low", "high"]).astype(_KEYS)
+    return pd.DataFrame(flat, columns=[*_KEYS, *SCORE_COLUMNS]).astype(_KEYS)
 
 
 def frames(

@@ -1,17 +1,15 @@
 """From raw texts to a saved probe's calibrated probabilities."""
 
-import re
-from collections.abc import Callable
 from functools import partial
-from itertools import compress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from layerprobe.analysis.metrics import Bins, Bootstrap
+from layerprobe.analysis.metrics import Bootstrap
 from layerprobe.analysis.result import SCORE_COLUMNS, digest, run_record
+from layerprobe.analysis.score.pieces import scored_pieces, words_of
 from layerprobe.analysis.score.result import ScoreResult
 from layerprobe.analysis.sweep.result import SweepResult
 from layerprobe.analysis.sweep.saved import SavedProbe
@@ -21,12 +19,9 @@ from layerprobe.data.tables import plain_name
 from layerprobe.errors import InputError, RowError, listing, renumbered
 from layerprobe.hooks.capture import capture
 from layerprobe.hooks.model import Model, load_model
-from layerprobe.hooks.tokens import Offsets, Span, covered, text_offsets
+from layerprobe.hooks.tokens import Span
 from layerprobe.probes.splits import linked_groups
 from layerprobe.texts import Text, as_string, check_texts, content, listed
-
-_WORD = re.compile(r"(?:[^\W\u0300-\u0eff]|[\u0300-\u0eff])+|\S")
-_COLOURED = 300  # tokens of a text
 
 
 def score(
@@ -67,10 +62,7 @@ def score(
     labels = _labels(examples, known["classes"] + known["rare"]) if examples and examples.labels else None
     loaded, owners = _model(known, model, loading), list(range(len(texts)))
     if known["spans"] and not spans:
-        owners, spans = _flat(
-            list(map(_words, texts, text_offsets(loaded, texts, known["template"], known["chat"]), strict=True))
-        )
-
+        owners, spans = words_of(loaded, texts, known)
     reading = {name: known[name] for name in ("site", "template", "chat", "max_length")}
     read: Any = partial(capture, loaded, layers=known["layer"], truncate=truncate, store=store, **reading)
     pooling, rows = known["pooling"], [texts[row] for row in owners]
@@ -93,7 +85,7 @@ def score(
         def per_token(own: list[Text], places: list[Span]) -> np.ndarray:
             return saved.predict(loaded, read(own, spans=places, truncate=True))
 
-        frames["tokens"] = _tokens(loaded, known, rows, spans, outputs, per_token, highlight)
+        frames["tokens"] = scored_pieces(loaded, known, rows, spans, outputs, per_token, highlight)
     notes = [f"{cut:,} texts were truncated."] if (cut := acts.settings["truncated"]) else []
     run = run_record("score", known | loaded.settings() | {"n_scored": len(rows)}, digest(rows), notes)
     return ScoreResult(_table(outputs, labels, known, linked_groups(len(rows), predictions.text)), run, frames)
@@ -109,16 +101,6 @@ def _model(known: dict[str, Any], given: Model | str | None, loading: dict[str, 
     if known["layer"] >= model.n_layers:
         raise InputError(f"This was fitted on layer {known['layer']} of {known['model']}, which {model.name} lacks.")
     return model
-
-
-def _words(text: Text, offsets: Offsets) -> list[Span]:
-    """Without those that the tokenizer drops, such as a soft hyphen."""
-    spans = [word.span() for word in _WORD.finditer(content(text))]
-    return list(compress(spans, covered(offsets, spans).any(1)))
-
-
-def _flat(by_text: list[list[Span]]) -> tuple[list[int], list[Span]]:
-    return [row for row, own in enumerate(by_text) for _ in own], [span for own in by_text for span in own]
 
 
 def _labels(examples: Examples, classes: list[Any]) -> np.ndarray:
@@ -140,7 +122,7 @@ def _columns(outputs: np.ndarray, classes: list[Any]) -> dict[str, Any]:
 
 
 def _table(outputs: np.ndarray, labels: np.ndarray | None, known: dict[str, Any], groups: np.ndarray) -> pd.DataFrame:
-    bootstrap, classes, rare = Bootstrap(groups, Bins(), 1000, 0), known["classes"], len(known["rare"])
+    bootstrap, classes, rare = Bootstrap(groups, 0), known["classes"], len(known["rare"])
     if classes:
         shares = bootstrap.mean(outputs.argmax(1) == np.arange(len(classes))[:, None])
         rows = [
@@ -155,41 +137,3 @@ def _table(outputs: np.ndarray, labels: np.ndarray | None, known: dict[str, Any]
     elif labels is not None:
         rows += bootstrap.rows(("all",), bootstrap.regression(outputs[:, 0], labels))
     return pd.DataFrame(rows, columns=["predicted", *SCORE_COLUMNS])
-
-
-def _tokens(
-    model: Model,
-    known: dict[str, Any],
-    texts: list[Text],
-    spans: list[Span] | None,
-    outputs: np.ndarray,
-    per_token: Callable[[list[Text], list[Span]], np.ndarray],
-    count: int,
-) -> pd.DataFrame:
-    """Each piece of the first texts, with the probability of one class there. A probe for words has its own pieces."""
-    codes, classes = pd.factorize(pd.Series(map(as_string, texts)))[0], known["classes"]
-    firsts = np.unique(codes, return_index=True)[1][:count]
-    if spans:
-        rows = np.flatnonzero(codes < count)
-        owners, places, found = firsts[codes[rows]], [spans[row] for row in rows], outputs[rows]
-        shown = found.argmax(1)
-    else:
-        offsets = text_offsets(model, [texts[row] for row in firsts], known["template"], known["chat"])
-        distinct = (dict.fromkeys(map(tuple, own.tolist())) for own in offsets)  # a character may be several tokens
-        which, places = _flat([[(a, b) for a, b in own if a < b][:_COLOURED] for own in distinct])
-        owners = firsts[which]
-        found, shown = per_token([texts[row] for row in owners], places), outputs.argmax(1)[owners]
-    shown = np.ones_like(shown) if len(classes) == 2 else shown
-    values = found[np.arange(len(found)), shown]
-    columns = {"row": owners, "start": [a for a, _ in places], "stop": [b for _, b in places]}
-    columns |= (
-        {"shown": [str(classes[code]) for code in shown], "score": np.exp(values)} if classes else {"score": values}
-    )
-    wholes = {row: content(texts[row]) for row in firsts}
-    frame = pd.DataFrame(columns).sort_values(["row", "start"], kind="stable").drop_duplicates(["row", "start"])
-    ends = frame.groupby("row").stop.cummax().groupby(frame.row).shift(fill_value=0)
-    frame["before"] = [wholes[row][end:start] for row, end, start in zip(frame.row, ends, frame.start, strict=True)]
-    frame["token"] = [
-        wholes[row][a:b] for row, a, b in zip(frame.row, np.maximum(ends, frame.start), frame.stop, strict=True)
-    ]
-    return frame.reset_index(drop=True)

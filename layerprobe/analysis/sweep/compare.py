@@ -8,9 +8,9 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-from layerprobe.analysis.metrics import Bins, Bootstrap
+from layerprobe.analysis.metrics import Bootstrap
 from layerprobe.analysis.report import interval, with_intervals
-from layerprobe.analysis.result import Result, digest, load_result, run_record
+from layerprobe.analysis.result import Result, digest, load_result, run_record, stacked
 from layerprobe.analysis.sweep import figures
 from layerprobe.analysis.sweep.result import SweepResult
 from layerprobe.errors import InputError
@@ -69,7 +69,7 @@ def compare(sweeps: Mapping[str, SweepResult | str | Path]) -> CompareResult:
     best = {name: own.predictions.query(query(own.best_layer)) for name, own in results.items()}
     tested = first.examples.iloc[next(iter(best.values())).example]
     groups = linked_groups(len(tested), *(own for _, own in tested.filter(["group", "text"]).items()))
-    bootstrap, tables, reference = Bootstrap(groups, Bins(), 1000, first.settings["seed"]), [], None
+    bootstrap, tables, reference = Bootstrap(groups, first.settings["seed"]), [], None
     for name, own in best.items():
         if metric == "r2":
             samples = bootstrap.regression(own.predicted.to_numpy(), own.label.to_numpy())[metric]
@@ -91,5 +91,5 @@ def compare(sweeps: Mapping[str, SweepResult | str | Path]) -> CompareResult:
     run = run_record("compare", settings, digest(first.run["data_hash"]), notes) | {"headline": metric}
     run["best_layers"] = {name: own.best_layer for name, own in results.items()}
     run["n_layers"] = by_key["n_layers"]
-    predictions = pd.concat(best, names=["sweep"]).reset_index(0).drop(columns="variant").reset_index(drop=True)
-    return CompareResult(pd.concat(tables, ignore_index=True), run, {"predictions": predictions})
+    frames = stacked({name: {"predictions": own.drop(columns="variant")} for name, own in best.items()}, ["sweep"])
+    return CompareResult(pd.concat(tables, ignore_index=True), run, frames)

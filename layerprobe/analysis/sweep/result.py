@@ -186,6 +186,10 @@ class SweepResult(Result):
             tables["The most confident mistakes"] = self.mistakes().round(3)
         return tables
 
+    @classmethod
+    def _replaces(cls, other: type | None) -> bool:
+        return other in (SweepResult, RegressionResult)  # one command writes both
+
     @property
     def _capacities(self) -> list[str]:
         return [metric for metric in ("selectivity", "compression") if (self.table.metric == metric).any()]

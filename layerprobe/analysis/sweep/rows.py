@@ -10,6 +10,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from layerprobe.analysis.result import digest
 from layerprobe.analysis.sweep.protocol import Protocol, make_protocol
 from layerprobe.data.examples import Examples
 from layerprobe.errors import InputError, RowError
@@ -62,11 +63,10 @@ class Rows:
             "seed": seed,
         } | (self.examples.settings if self.examples is not None else {})  # fmt: skip
 
-    def content(self, protocol: Protocol) -> bytes:
-        """For the data hash."""
-        numbers = protocol.labels if protocol.classes else protocol.labels.view("<i8")
+    def data_hash(self, protocol: Protocol) -> str:
         data = repr((self.texts or self.acts.keys, protocol.classes + protocol.rare, *filter(None, [self.words])))
-        return data.encode() + np.concatenate([numbers, protocol.groups, protocol.tested]).astype("<i8").tobytes()
+        numbers = np.concatenate([protocol.labels.view(np.int64), protocol.groups, protocol.tested])
+        return digest(data.encode() + numbers.astype("<i8").tobytes())
 
     def notes(self, protocol: Protocol) -> list[str]:
         notes = [*protocol.notes, *(self.examples.doubts() if self.examples is not None else ())]

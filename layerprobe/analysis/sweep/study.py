@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-import xxhash
 from sklearn.base import is_regressor
 
 from layerprobe import workers
 from layerprobe.analysis.metrics import Bins, Bootstrap
-from layerprobe.analysis.result import SCORE_COLUMNS, run_record, warned
-from layerprobe.analysis.sweep.result import RegressionResult, SweepResult
+from layerprobe.analysis.result import SCORE_COLUMNS, result_class, run_record, warned
+from layerprobe.analysis.sweep.result import SweepResult
 from layerprobe.analysis.sweep.rows import Rows
 from layerprobe.analysis.sweep.saved import SavedProbe
 from layerprobe.analysis.sweep.tasks import task_for
@@ -96,11 +95,11 @@ def sweep(
         "selectivity": selectivity,
     }
     settings |= {"mdl": mdl, "bins": bins, "equal_mass": equal_mass, "resamples": resamples}
-    data = rows.content(protocol)
-    workers.check_ranks_agree(data + repr(settings).encode())
+    data_hash = rows.data_hash(protocol)
+    workers.check_ranks_agree(repr((data_hash, settings)).encode())
 
     projected = np.sort(np.random.default_rng(seed).permutation(len(acts))[:_PROJECTED])
-    bootstrap = Bootstrap(protocol.groups[protocol.tested], Bins(bins, equal_mass), resamples, seed)
+    bootstrap = Bootstrap(protocol.groups[protocol.tested], seed, Bins(bins, equal_mass), resamples)
     task, target = task_for(protocol, bootstrap, estimator), workers.checked_device(device)
     variants = Variants(rows, task, sample_k, controls, mlp, selectivity, mdl, untrained, projected, target, seed)
     units = variants.features(acts.layers[0])[0].numel()
@@ -117,12 +116,7 @@ def sweep(
     conditions += variants.across_layers(dict(zip(acts.layers, fitted, strict=True)))
 
     notes = warned(rows.notes(protocol) + _notes(rows, conditions, protocol.labels[protocol.tested]))
-    run = run_record(
-        "sweep" if protocol.classes else "regression",
-        settings,
-        xxhash.xxh3_128_hexdigest(data),
-        notes,
-    )
+    run = run_record(task.STUDY, settings, data_hash, notes)
     run |= {
         "classes": protocol.classes,
         "best_layer": best.layer,
@@ -132,7 +126,7 @@ def sweep(
     frames = {
         "predictions": _predictions(conditions, protocol.tested),
         "examples": rows.frame(protocol),
-        "fits": _fits(conditions, bool(protocol.classes)),
+        "fits": task.named(_fits(conditions)),
     }
     arrays = {"projection": np.stack([outcome.projection for outcome in fitted]), "projected": projected}
     arrays = arrays if protocol.classes else {}
@@ -144,7 +138,7 @@ def sweep(
     scores = [(c.variant, c.layer, metric, *score) for c in conditions for metric, score in c.scored.scores.items()]
     table = pd.DataFrame(scores, columns=["variant", "layer", *SCORE_COLUMNS]).astype({"layer": "Int64"})
     saved = None if estimators else SavedProbe.of(acts, best.layer, best.fits[0], protocol)
-    return (SweepResult if protocol.classes else RegressionResult)(table, run, frames, arrays, estimators, fitted=saved)
+    return result_class(task.STUDY)(table, run, frames, arrays, estimators, fitted=saved)
 
 
 def check_extras(
@@ -207,16 +201,11 @@ def _predictions(conditions: Sequence[Condition], tested: np.ndarray) -> pd.Data
     return pd.DataFrame(keys | {name: pd.concat(own, ignore_index=True) for name, own in columns.items()}, copy=False)
 
 
-def _fits(conditions: Sequence[Condition], has_classes: bool) -> pd.DataFrame:
+def _fits(conditions: Sequence[Condition]) -> pd.DataFrame:
     rows = [
         (condition.variant, condition.layer, number, fit.C, fit.temperature, fit.loss, fit.converged)
         for condition in conditions
         for number, fit in enumerate(condition.fits)
     ]
     columns = ["variant", "layer", "fold", "C", "temperature", "inner_nll", "converged"]
-    fits = pd.DataFrame(rows, columns=columns).astype({"layer": "Int64"})
-    if has_classes:
-        return fits
-    return (
-        fits.assign(C=1 / fits.C).drop(columns="temperature").rename(columns={"C": "alpha", "inner_nll": "inner_mse"})
-    )
+    return pd.DataFrame(rows, columns=columns).astype({"layer": "Int64"})

@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from sklearn.base import clone, is_regressor
 from torch import Tensor
 
-from layerprobe.analysis.metrics import Bootstrap, Estimate, Samples, top_label
+from layerprobe.analysis.metrics import Bootstrap, top_label
+from layerprobe.analysis.resampling import Estimate, Samples
 from layerprobe.analysis.sweep.protocol import Protocol
 from layerprobe.errors import InputError, listing
 from layerprobe.probes.calibration import LogProbabilities, scaled
@@ -38,6 +39,7 @@ class Classification:
     bootstrap: Bootstrap
     probe: Any
 
+    STUDY: ClassVar[str] = "sweep"
     HEADLINE: ClassVar[str] = "accuracy"
     CONSTANT: ClassVar[str] = "majority"
 
@@ -74,6 +76,10 @@ class Classification:
         columns |= {f"p_{name}": np.exp(raw[:, index]) for index, name in enumerate(self.protocol.classes)}
         return Scored(scores, samples["accuracy"], columns)
 
+    def named(self, fits: pd.DataFrame) -> pd.DataFrame:
+        """fits.csv in this task's terms."""
+        return fits
+
 
 @dataclass(frozen=True)
 class Regression:
@@ -81,6 +87,7 @@ class Regression:
     bootstrap: Bootstrap
     probe: Any
 
+    STUDY: ClassVar[str] = "regression"
     HEADLINE: ClassVar[str] = "r2"
     CONSTANT: ClassVar[str] = "mean"
 
@@ -109,6 +116,10 @@ class Regression:
         samples = self.bootstrap.regression(predicted, labels)
         scores = {metric: self.bootstrap.estimate(metric, own) for metric, own in samples.items()}
         return Scored(scores, samples["r2"], {"label": labels, "predicted": predicted})
+
+    def named(self, fits: pd.DataFrame) -> pd.DataFrame:
+        names = {"C": "alpha", "inner_nll": "inner_mse"}
+        return fits.assign(C=1 / fits.C).drop(columns="temperature").rename(columns=names)
 
 
 Task = Classification | Regression

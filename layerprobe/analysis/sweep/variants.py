@@ -13,7 +13,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 from torch import Tensor
 
-from layerprobe.analysis.metrics import Bins, Bootstrap, Estimate
+from layerprobe.analysis.metrics import Bootstrap
+from layerprobe.analysis.resampling import Estimate
 from layerprobe.analysis.sweep.rows import Rows, features_of, standardised
 from layerprobe.analysis.sweep.tasks import Scored, Task
 from layerprobe.gumbel import REFERENCE
@@ -140,7 +141,7 @@ class Variants:
         protocol, split = self.task.protocol, self.task.protocol.splits[0]
         labels, groups = protocol.labels[split.train], protocol.groups[split.train]
         bits = online_bits(C, standardised(self.features(layer), split)[1], labels, groups, self.seed)
-        bootstrap = Bootstrap(groups, Bins(), 1000, self.seed)
+        bootstrap = Bootstrap(groups, self.seed)
         mean = bootstrap.mean(bits)
         samples = {"mdl_bits": len(bits) * mean, "compression": np.log2(len(protocol.classes)) / mean}
         return {metric: bootstrap.estimate(metric, own) for metric, own in samples.items()}

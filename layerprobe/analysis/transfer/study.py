@@ -10,8 +10,8 @@ import pandas as pd
 import torch
 
 from layerprobe import workers
-from layerprobe.analysis.metrics import Bins, Bootstrap, top_label
-from layerprobe.analysis.result import SCORE_COLUMNS, digest, run_record, warned
+from layerprobe.analysis.metrics import Bootstrap, top_label
+from layerprobe.analysis.result import SCORE_COLUMNS, digest, run_record, stacked, warned
 from layerprobe.analysis.sweep.protocol import Protocol, make_protocol
 from layerprobe.analysis.sweep.rows import Rows, features_of, standardised
 from layerprobe.analysis.transfer.result import KEYS, TransferResult
@@ -71,12 +71,12 @@ def transfer(
         [f"Across the sets: {note}" for note in notes]
         + [f"{own.name}: {note}" for own in parts for note in own.rows.notes(own.protocol)]
     )
-    run = run_record("transfer", settings, digest([own.rows.content(own.protocol) for own in parts]), notes)
+    run = run_record("transfer", settings, digest([own.rows.data_hash(own.protocol) for own in parts]), notes)
     run["best_layers"] = {own.name: min(layers, key=lambda n: fits[n][i][1].loss) for i, own in enumerate(parts)}
     table = pd.DataFrame([row for own in scores for row in own], columns=[*KEYS, *SCORE_COLUMNS])
-    examples = pd.concat({own.name: own.rows.frame(own.protocol) for own in parts}, names=["dataset"]).reset_index(0)
-    frames = {"predictions": pd.concat(predictions), "examples": examples.astype({"group": str})}
-    return TransferResult(table, run, {name: own.reset_index(drop=True) for name, own in frames.items()})
+    examples = {own.name: {"examples": own.rows.frame(own.protocol).astype({"group": str})} for own in parts}
+    frames = {"predictions": pd.concat(predictions, ignore_index=True)} | stacked(examples, ["dataset"])
+    return TransferResult(table, run, frames)
 
 
 @dataclass
@@ -88,7 +88,7 @@ class _Part:
 
     def __post_init__(self) -> None:
         self.labels = self.protocol.labels[self.protocol.tested]
-        self.bootstrap = Bootstrap(self.protocol.groups[self.protocol.tested], Bins(), 1000, self.seed)
+        self.bootstrap = Bootstrap(self.protocol.groups[self.protocol.tested], self.seed)
 
 
 def _is_set(given: Any) -> bool:
