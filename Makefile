@@ -12,7 +12,7 @@ test: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 notebooks: .venv/.installed-dev
 	$(BIN)/jupyter execute --inplace notebooks/*.ipynb

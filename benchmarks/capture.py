@@ -3,8 +3,8 @@
 from functools import partial
 
 import pandas as pd
-import torch
-from common import BERT, GPT2, TREEBANK, Case, product_flops, sorted_batches
+from common import BERT, GPT2, TREEBANK, Case, product_flops
+from plain import plain_loop
 
 import layerprobe as lp
 
@@ -12,31 +12,6 @@ import layerprobe as lp
 def mmlu(data, subject, part):
     table = pd.read_csv(data / f"mmlu/{part}/{subject}_{part}.csv", header=None, keep_default_na=False)
     return [("{}\nA. {}\nB. {}\nC. {}\nD. {}\nAnswer:".format(*row), row[5]) for row in table.to_numpy()]
-
-
-@torch.inference_mode()
-def plain_loop(model, texts, spans, size):
-    """At each text's last token, or at the last token of each of its `spans`."""
-    batches, back = sorted_batches(model.tokenizer(texts).input_ids, size)
-    options, found = {"padding": True, "padding_side": "right", "return_tensors": "pt"}, []
-    for rows in batches:
-        inputs, states = model.tokenizer([texts[row] for row in rows], **options), []
-        if spans:
-            tokens = [[inputs.char_to_token(n, stop - 1) for _, stop in spans[row]] for n, row in enumerate(rows)]
-        else:
-            tokens = (inputs.attention_mask.sum(1, keepdim=True) - 1).tolist()
-        where = tuple(
-            torch.tensor([(n, token) for n, own in enumerate(tokens) for token in own], device=model.device).T
-        )
-        keep = partial(lambda states, where, _, args, out: states.append(out[where]), states, where)
-        hooks = [block.register_forward_hook(keep) for block in model.blocks]
-        try:
-            model.module.base_model(**inputs.to(model.device), use_cache=False)
-        finally:
-            for hook in hooks:
-                hook.remove()
-        found += torch.stack(states).split(list(map(len, tokens)), dim=1)
-    return torch.cat([found[row] for row in back], dim=1).float().cpu()
 
 
 def relative_error(ours, theirs):
@@ -62,6 +37,7 @@ def cases(bench):
             bench.command("capture", bench.file({"text": texts}), "--model", GPT2),
             relative_error,
             product_flops(model, model.tokenizer(texts).input_ids),
+            loads=GPT2,
         )
     model, words, spans = bench.model(BERT), lp.read_examples(bench.data / TREEBANK, limit=60 * scale), {}
     for text, span in zip(words.texts, words.spans, strict=True):
@@ -75,4 +51,5 @@ def cases(bench):
         bench.command("capture", bench.data / TREEBANK, "--limit", len(spans), "--model", BERT),
         relative_error,
         product_flops(model, model.tokenizer(list(spans)).input_ids),
+        loads=BERT,
     )

@@ -8,11 +8,12 @@ import platform
 import re
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -54,6 +55,10 @@ def largest_difference(ours, theirs):
     return float(np.abs(np.asarray(ours) - np.asarray(theirs)).max())
 
 
+def incomparable(ours, theirs):
+    return np.nan
+
+
 @dataclass
 class Case:
     feature: str
@@ -64,6 +69,8 @@ class Case:
     gap: object = largest_difference
     flops: float | None = None  # in the matrix products that no method can avoid
     batched: bool = True
+    goal: int = 2
+    loads: str | None = None  # the model that the peer would load, as a program of its own
 
 
 @dataclass
@@ -77,14 +84,15 @@ class Bench:
     def model(self, name, family="llama"):
         return _model(family if self.gpu else name, self.gpu)
 
-    def file(self, columns):
-        pd.DataFrame(columns).to_csv(path := self.scratch / "input.csv", index=False)
+    def file(self, columns, name="input"):
+        pd.DataFrame(columns).to_csv(path := self.scratch / f"{name}.csv", index=False)
         return path
 
     def command(self, name, *arguments):
-        with suppress(OSError):
-            (self.scratch / name).mkdir()
-        return [name, *arguments, *(() if name == "capture" else ("--out", self.scratch / name))]
+        return [name, *arguments, *(() if name == "capture" else ("--out", tempfile.mkdtemp(dir=self.scratch)))]
+
+    def kept(self):
+        return None if self.gpu else self.store
 
 
 @lru_cache(1)
@@ -118,7 +126,8 @@ def measured(work, *args):
         ctypes.CDLL("libc.so.6").malloc_trim(0)  # or the last contender's freed memory would count
     if torch.cuda.is_initialized():
         torch.cuda.reset_peak_memory_stats()
-    with watching(psutil.Process()) as peaks:
+    own = psutil.Process().memory_info()
+    with watching(psutil.Process(), own.rss - getattr(own, "shared", 0)) as peaks:
         seconds, outcome = timed(work, *args)
     found = outcome if isinstance(outcome, Measured) else Measured(seconds, outcome)
     return found._replace(
@@ -127,16 +136,15 @@ def measured(work, *args):
 
 
 @contextmanager
-def watching(process):
-    finished, peaks = threading.Event(), [process.memory_info().rss]
+def watching(process, held=0):
+    """Its mapped files, what it `held`, and the growth in the machine's use. Reading page tables would slow it down."""
+    finished, peaks, before = threading.Event(), [process.memory_info().rss], psutil.virtual_memory().used
 
     def watch():
-        while not finished.wait(0.25):
+        while not finished.wait(0.1):
             with suppress(psutil.Error):
-                family = [process, *process.children(recursive=True)]
-                peaks.append(
-                    sum(own.memory_full_info().pss for own in family) if family[1:] else process.memory_info().rss
-                )
+                own = process.memory_info()
+                peaks.append(max(own.rss, getattr(own, "shared", 0) + held + psutil.virtual_memory().used - before))
 
     threading.Thread(target=watch, daemon=True).start()
     yield peaks
@@ -161,6 +169,16 @@ def timed_process(*command, **variables):
     return time.perf_counter() - start, max(peaks[1:] or peaks) / 1e9, output.strip()
 
 
+@cache
+def start_up(model, fits):
+    """The seconds that a peer takes to import its libraries and load its model."""
+    lines = ["import sklearn.linear_model, joblib"] * fits
+    if model:
+        lines += ["import transformers as t", "t.logging.set_verbosity_error()", f"name = {model!r}"]
+        lines += ["t.AutoTokenizer.from_pretrained(name), t.AutoModel.from_pretrained(name, dtype='float32')"]
+    return timed_process(sys.executable, "-c", "\n".join(lines), HF_HUB_DISABLE_PROGRESS_BARS="1")[0]
+
+
 def peak_flops(gpu):
     """The best matrix-product rate of either kernel, on large operands."""
     size, place = (8192, {"device": "cuda", "dtype": torch.bfloat16}) if gpu else (2048, {})
@@ -169,9 +187,9 @@ def peak_flops(gpu):
     return 2 * size**3 / min(timed(kernel, inputs, weight)[0] for kernel in kernels for _ in range(10))
 
 
-def product_flops(model, sequences, head=0):
+def product_flops(model, sequences, head=0, depth=None):
     """Of the linear layers, on each distinct prefix once. An encoder can share none."""
-    weights = sum(weight.numel() for weight in model.blocks.parameters() if weight.ndim == 2)
+    weights = sum(weight.numel() for weight in model.blocks[:depth].parameters() if weight.ndim == 2)
     weights += head * model.config.hidden_size * model.config.vocab_size
     prefixes = {hash(tuple(ids[: end + 1])) for ids in sequences for end in range(len(ids))}
     return 2 * weights * (len(prefixes) if model.module.can_generate() else sum(map(len, sequences)))

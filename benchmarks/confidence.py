@@ -1,16 +1,20 @@
-"""Generation, `sampling` and `zero_shot` on TriviaQA, against sorted, batched Hugging Face at the same dtype."""
+"""Generation and the confidence methods, against sorted, batched Hugging Face at the same dtype."""
 
 from functools import partial
 
 import numpy as np
 import torch
-from common import GPT2, Case, product_flops, sorted_batches
+from common import GPT2, Case, incomparable, product_flops, sorted_batches
+from fitting import in_parallel, logistic
+from plain import plain_loop, plain_options
 from scipy.special import softmax
 
 import layerprobe as lp
 from layerprobe.analysis.confidence.answers import Answers, Asking
 from layerprobe.analysis.confidence.methods import Sampling, ZeroShot
-from layerprobe.data.prompts import OPEN_SHOTS, VERDICT_QUERY, open_prompts
+from layerprobe.analysis.multiple_choice import MultipleChoice
+from layerprobe.analysis.sweep.protocol import make_protocol
+from layerprobe.data.prompts import OPEN_SHOTS, VERDICT_QUERY, open_prompts, plain_question
 from layerprobe.hooks.generation import TOP_P, first_line
 from layerprobe.hooks.tokens import rendered_prompts
 
@@ -54,6 +58,33 @@ def plain_verdicts(model, texts, size):
     return np.array(in_sorted_batches(run, model.tokenizer, texts, size))
 
 
+def plain_study(model, task, answers, protocol, size):
+    in_parallel(logistic, plain_loop(model, answers, None, size).numpy(), protocol)
+    return plain_options(model, task.choices, size)
+
+
+def study(bench, model):
+    questions = lp.read_questions(file := bench.data / "arc/ARC-Easy-train.jsonl", limit=100 * bench.scale)
+    task, methods = MultipleChoice.of(model, questions, "text", None, None), ["logits", "layer_probe"]
+    pairs = zip(questions.stems, questions.options, strict=True)
+    answers = [f"{plain_question(stem)} {options[0]}" for stem, options in pairs]
+    protocol = make_protocol(task.answers == 0, [answers], test_size=0.4)
+
+    def gap(result, theirs):
+        ours = result.predictions.query("method == 'logits'")
+        return float(np.median(np.abs(ours.unscaled - theirs.max(1)[ours.question])))  # overlapping options differ
+
+    return Case(
+        "`logits` and `layer_probe`",
+        f"{len(questions):,} of ARC-Easy",
+        partial(lp.confidence, model, questions, methods=methods),
+        {"Hugging Face, scikit-learn": partial(plain_study, model, task, answers, protocol)},
+        bench.command("confidence", file, "--limit", len(questions), "--methods", ",".join(methods), "--model", GPT2),
+        gap,
+        loads=GPT2,
+    )
+
+
 def cases(bench):
     model, file, count = bench.model(GPT2), bench.data / "triviaqa/triviaqa_test.jsonl", 30 * bench.scale
     quiz, chat = lp.read_quiz(file, limit=count), bool(model.tokenizer.chat_template)
@@ -73,7 +104,7 @@ def cases(bench):
         f"{len(few)} of TriviaQA, 10 samples",
         partial(Sampling().logits, answers, few, {}),
         {"Hugging Face": partial(plain_generation, model, texts[: len(few)], samples=SAMPLES)},
-        gap=lambda ours, theirs: np.nan,  # they draw other random numbers
+        gap=incomparable,  # they draw other random numbers
     )
     queries = answers.texts(rows, VERDICT_QUERY)
     yield Case(
@@ -83,3 +114,4 @@ def cases(bench):
         {"Hugging Face": partial(plain_verdicts, model, queries)},
         flops=product_flops(model, model.tokenizer(queries).input_ids),
     )
+    yield study(bench, model)

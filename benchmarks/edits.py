@@ -103,6 +103,7 @@ def swept(bench, name, count, layers, every):
             partial(lp.score_by_layer, model, prompts, OPTIONS, edit),
             {"transformer-lens": getattr(peer, job.lower())},
             gap=lambda ours, theirs: largest_difference(ours[::every], theirs),
+            goal=3,
         )
 
 

@@ -8,13 +8,14 @@ from functools import partial
 
 import numpy as np
 import torch
-from capture import plain_loop
 from common import BERT, GPT2, SMOL, TREEBANK, Case, product_flops
 from joblib import Parallel, delayed, parallel_config
+from plain import plain_loop
+from sklearn.feature_selection import f_classif
 from sklearn.linear_model import LogisticRegression, LogisticRegressionCV, Ridge
 from sklearn.model_selection import PredefinedSplit
 from sklearn.neural_network import MLPClassifier
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import StandardScaler, scale
 
 import layerprobe as lp
 from layerprobe.analysis.sweep.rows import Rows
@@ -22,9 +23,13 @@ from layerprobe.probes.penalties import CS
 from layerprobe.probes.ridge import ALPHAS
 
 
-def logistic(train, labels, folds, test):
+def searched(train, labels, folds):
     options = {"cv": PredefinedSplit(folds), "scoring": "neg_log_loss", "l1_ratios": (0,), "max_iter": 1000}
-    return LogisticRegressionCV(alphas=1 / np.array(CS), **options).fit(train, labels).predict_proba(test)
+    return LogisticRegressionCV(alphas=1 / np.array(CS), **options).fit(train, labels)
+
+
+def logistic(train, labels, folds, test):
+    return searched(train, labels, folds).predict_proba(test)
 
 
 def ridge(train, labels, folds, test):
@@ -52,6 +57,21 @@ def with_mdl(train, labels, folds, test):
     return logistic(train, labels, folds, test)
 
 
+def with_sample_k(train, labels, folds, test):
+    """Units are ranked inside each fold. A variant's first draw chooses its penalty, as ours does."""
+    fits, settings = [folds != fold for fold in range(folds.max() + 2)], lp.SampleK()
+    scores = [scale(np.nan_to_num(f_classif(train[rows], labels[rows])[0]) ** 0.5) for rows in fits]
+    noise = np.random.default_rng(0).gumbel(size=(settings.draws, train.shape[1]))
+    for temperature in (0, *settings.temperatures):
+        for draw in range(settings.draws if temperature else 1):
+            units = [np.argsort(-own - temperature * noise[draw])[: settings.k] for own in scores]
+            if not draw:
+                probe = LogisticRegression(alpha=searched(train[:, units[-1]], labels, folds).alpha_, max_iter=1000)
+            for rows, own in zip(fits, units, strict=True) if draw else ():
+                probe.fit(train[rows][:, own], labels[rows]).predict_proba(train[:, own])
+    return logistic(train, labels, folds, test)
+
+
 def scaled(fit, train, labels, folds, test):
     scaler = StandardScaler().fit(train)
     return fit(scaler.transform(train), labels, folds, scaler.transform(test))
@@ -71,7 +91,7 @@ def predictions_gap(result, theirs):
     return float(np.abs(ours.to_numpy() - theirs).reshape(len(ours), -1).max(1).mean())
 
 
-def fitted(feature, input, acts, examples, fit, command=None, **options):
+def fitted(feature, input, acts, examples, fit, command=None, goal=2, **options):
     protocol = Rows.of(acts, examples).protocol(None, 0.25, 0, numeric=fit is ridge)
     layers, names = acts.tensor().numpy(), [f"{acts.site}.{layer}" for layer in acts.layers]
     acts = replace(acts, read=dict(zip(names, layers, strict=True)).get, signature=None)  # in memory, as its are
@@ -82,7 +102,7 @@ def fitted(feature, input, acts, examples, fit, command=None, **options):
         partial(lp.locate, acts, examples) if is_map else partial(lp.sweep, acts, examples, controls=False, **options)
     )
     peers = {"scikit-learn": partial(in_parallel, fit, layers, protocol)}
-    return Case(feature, input, ours, peers, command, predictions_gap, batched=False)
+    return Case(feature, input, ours, peers, command, predictions_gap, batched=False, goal=goal)
 
 
 def cities(bench):
@@ -103,32 +123,43 @@ def cities(bench):
         bench.command("sweep", file, "--group", "city", "--model", SMOL, "--no-controls"),
         predictions_gap,
         product_flops(model, model.tokenizer(examples.texts).input_ids),
+        goal=5,
+        loads=SMOL,
     )
 
 
 def cases(bench):
     lines = (bench.data / "trec/train_5500.label").read_text("latin-1").splitlines()[: 400 * bench.scale]
     fine, texts = zip(*(line.split(" ", 1) for line in lines), strict=True)
-    acts = lp.capture(
-        bench.model(GPT2), texts, site=["resid_post", "z"], layers=[1, 4], store=None if bench.gpu else bench.store
-    )
-    kinds, people = (
-        lp.read_examples({"text": texts, "label": own}) for own in (fine, [own[:3] == "HUM" for own in fine])
-    )
-    input, states = f"{len(texts):,} of TREC, 2 layers", acts["resid_post"]
-    yield fitted("Sweep, many classes", input, states, kinds, logistic)
-    yield fitted("Sweep with an MLP", input, states, people, with_mlp, mlp=True)
-    yield fitted("Sweep with MDL", input, states, people, with_mdl, mdl=True)
-    yield fitted("Head map", input, acts["z"], people, logistic)
+    captured = partial(lp.capture, bench.model(GPT2), texts, site=["resid_post", "z"], store=bench.kept())
+    acts, columns = captured(), {"text": texts, "kind": fine, "person": [own[:3] == "HUM" for own in fine]}
+    kinds, people = (lp.read_examples(columns, label=name) for name in ("kind", "person"))
+    job = bench.file(columns), "--model", GPT2, "--store", bench.store, "--label"
+    sweep = partial(bench.command, "sweep", "--no-controls", *job)
+
+    def on(count):
+        return f"{len(texts):,} of TREC, {count} layers"
+
+    two = captured(layers=[1, 4])["resid_post"]
+    yield fitted("Sweep, many classes", on(2), two, kinds, logistic, sweep("kind", "--layers", "1,4"))
+    wide = lp.Activations.of_array(np.stack([np.hstack(acts[site].tensor().flatten(2)) for site in acts.site_layers]))
+    yield fitted("Sweep, 4,608 units", on(2), wide, people, logistic)
+    extras = {"sample_k": ("sample_k", with_sample_k), "mlp": ("an MLP", with_mlp), "mdl": ("MDL", with_mdl)}
+    for option, (name, peer) in extras.items():
+        command = sweep("person", f"--{option.replace('_', '-')}")
+        yield fitted(f"Sweep with {name}", on(6), acts["resid_post"], people, peer, command, **{option: True})
+    yield fitted("Head map", on(6), acts["z"], people, logistic, bench.command("locate", *job, "person"))
 
 
 def words(bench):
-    model, store = bench.model(BERT), None if bench.gpu else bench.store
-    examples = lp.read_examples(bench.data / TREEBANK, limit=200 * bench.scale)
-    layers = range(0, 12, 3) if bench.gpu else None
-    acts = lp.capture(model, examples, position="mean", layers=layers, store=store)
-    places = lp.read_examples(bench.data / TREEBANK, label="id", limit=200 * bench.scale)
-    yield fitted("Ridge sweep", f"{len(acts):,} words, {len(acts.layers)} layers", acts, places, ridge, probe="ridge")
-    if bench.scale > 1:  # scikit-learn takes minutes a layer
-        acts = lp.capture(model, examples, position="mean", layers=[3, 9], store=store)
-    yield fitted("Word-level sweep", f"{len(acts):,} words, {len(acts.layers)} layers", acts, examples, logistic)
+    read = partial(lp.read_examples, file := bench.data / TREEBANK, limit=200 * bench.scale)
+    job = file, "--limit", 200 * bench.scale, "--model", BERT, "--position", "mean", "--store", bench.store
+    every = range(0, 12, 3 if bench.gpu else 1)
+    for feature, label, peer, layers, probe in (
+        ("Ridge sweep", "id", ridge, every, "ridge"),
+        ("Word-level sweep", "upos", logistic, every if bench.scale == 1 else [3, 9], "logistic"),  # the peer is slow
+    ):
+        acts = lp.capture(bench.model(BERT), read(), position="mean", layers=layers, store=bench.kept())
+        options = "--label", label, "--probe", probe, "--layers", ",".join(map(str, layers)), "--no-controls"
+        input, command = f"{len(acts):,} words, {len(layers)} layers", bench.command("sweep", *job, *options)
+        yield fitted(feature, input, acts, read(label=label), peer, command, goal=3, probe=probe)

@@ -4,15 +4,19 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+import analyses
 import capture
 import confidence
 import edits
 import fitting
+import numpy as np
 import pandas as pd
+import pathways
 import routing
 import surprisal
 import torch
-from common import LAYERPROBE, Bench, describe_machine, measured, parser, peak_flops, timed_process
+import training
+from common import LAYERPROBE, Bench, describe_machine, measured, parser, peak_flops, start_up, timed_process
 
 import layerprobe as lp
 
@@ -21,9 +25,12 @@ SUITES = {
     "cities": fitting.cities,
     "fitting": fitting.cases,
     "words": fitting.words,
+    "analyses": analyses.cases,
     "surprisal": surprisal.cases,
     "edits": edits.cases,
     "confidence": confidence.cases,
+    "pathways": pathways.cases,
+    "training": training.cases,
     "routing": routing.cases,
 }
 
@@ -46,7 +53,30 @@ def row_for(case, bench, peak, with_cli):
     if case.command and with_cli and not bench.gpu:
         with tempfile.TemporaryDirectory() as store:
             row["CLI s"], row["CLI GB"], _ = timed_process(LAYERPROBE, *case.command, LAYERPROBE_STORE=store)
-    return row
+        row["CLI ratio"] = (best.seconds + start_up(case.loads, "scikit-learn" in name)) / row["CLI s"]
+    return row | {"goal": case.goal}
+
+
+def markdown(table):
+    """For docs/performance.md. A ratio is bold if it misses its goal."""
+
+    def cost(row, who):
+        return "" if pd.isna(row[f"{who} s"]) else f"{row[f'{who} s']:.3g} s, {row[f'{who} GB']:.1f} GB"
+
+    def times(ratio, goal=0):
+        return "" if pd.isna(ratio) else f"**{ratio:.1f}**" if ratio < goal else f"{ratio:.1f}"
+
+    lines = [
+        ["Feature", "Input", "Peer", "API", "Times as fast", "Limit", "CLI", "Times as fast"],
+        ["---"] * 2 + ["--:"] * 6,
+    ]
+    table = table.reindex(columns=[*table.columns.union(["CLI s", "CLI ratio"])])
+    for _, rows in table.groupby("feature", sort=False):
+        for row in rows.to_dict("records"):
+            limit = row["ratio"] / (row["of peak"] or np.nan)
+            api = [cost(row, "peer"), cost(row, "API"), times(row["ratio"], row["goal"]), times(limit)]
+            lines.append([row["feature"], row["input"], *api, cost(row, "CLI"), times(row["CLI ratio"], row["goal"])])
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
 def main():
@@ -75,6 +105,7 @@ def main():
                         flush=True,
                     )
                     pd.DataFrame(rows).to_csv(options.out, index=False, float_format="%.3g")
+    print(markdown(pd.DataFrame(rows)))
 
 
 if __name__ == "__main__":

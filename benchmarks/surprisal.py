@@ -58,4 +58,5 @@ def cases(bench):
             peers,
             bench.command(study, *files, "--limit", count, "--model" if by_layer else "--checkpoint", GPT2),
             flops=product_flops(model, [ids[:-1] for ids in sequences], head=model.n_layers if by_layer else 1),
+            loads=GPT2,
         )

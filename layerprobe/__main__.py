@@ -1,3 +1,3 @@
-from layerprobe.cli import main
+from layerprobe.cli import program
 
-main()
+program()

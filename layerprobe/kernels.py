@@ -48,6 +48,11 @@ def linear(
     return (_transposed if is_flat and weight.is_contiguous() else F.linear)(inputs, weight, bias)
 
 
+def gram(x: Float[Tensor, "example unit"]) -> Float[Tensor, "unit unit"]:
+    """numpy sees that X'X is symmetric, and computes half of it."""
+    return torch.from_numpy((own := x.numpy()).T @ own) if x.is_cpu else x.T @ x
+
+
 class _Frozen(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -1,3 +1,5 @@
+import gc
+
 import matplotlib
 import pytest
 import tiny
@@ -9,6 +11,14 @@ from layerprobe.hooks import runner
 
 matplotlib.use("Agg")
 torch.set_num_threads(1)  # tests run side by side
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would go through all that torch and transformers import
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)

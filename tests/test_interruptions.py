@@ -3,14 +3,18 @@
 import multiprocessing
 import os
 import random
+import runpy
 import signal
+import socket
 import subprocess
 import sys
 import time
+from functools import partial
 from itertools import count
 
 import pytest
 import tiny
+import torch
 
 import layerprobe as lp
 from layerprobe.data.samples import CITIES
@@ -20,7 +24,7 @@ TABLES = ("metrics.csv", "predictions.csv")
 RANK = """
 import os, sys
 from layerprobe.analysis.routing import passes as routing_passes
-from layerprobe.cli import main
+from layerprobe.cli import program
 from layerprobe.hooks import capture
 
 capture._CHUNK_BYTES, routing_passes._CHUNK_TOKENS, shards = 10_000, 300, []
@@ -30,7 +34,7 @@ def watch(event, args):
         if len(shards) == 2 and os.environ.get("RANK") == os.environ.get("DOOMED", "nobody"):
             os.kill(os.getpid(), 9)
 sys.addaudithook(watch)
-main()
+program()
 """
 
 
@@ -80,8 +84,33 @@ def test_twenty_kills_each_resume_to_the_same_result(llama_folder, cli, tmp_path
             break
 
 
-@pytest.mark.parametrize("study", ["sweep", "routing", "confidence"])
-def test_two_ranks_give_one_processs_result_even_after_one_is_killed(study, tmp_path):
+def by_torchrun(script, arguments, variables, ranks=2):
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node", ranks, "--rdzv-backend", "c10d"]
+    launcher += ["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+    command = list(map(str, [sys.executable, *launcher, script, *arguments]))
+    return subprocess.run(command, env=os.environ | variables).returncode
+
+
+def by_forks(script, arguments, variables, ranks=2):
+    """As a launcher would, but with torch imported already. A GPU's driver does not survive a fork."""
+    if torch.cuda.is_available():
+        return by_torchrun(script, arguments, variables, ranks)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free.getsockname()[1], "WORLD_SIZE": ranks}
+
+    def run(rank):
+        os.environ.update({name: str(own) for name, own in (variables | {"RANK": rank, "LOCAL_RANK": rank}).items()})
+        sys.argv = list(map(str, [script, *arguments]))
+        runpy.run_path(str(script))
+
+    jobs = [multiprocessing.get_context("fork").Process(target=run, args=(rank,)) for rank in range(ranks)]
+    for job in jobs:
+        job.start()
+    return sum(job.join() or abs(job.exitcode) for job in jobs)
+
+
+@pytest.mark.parametrize(("study", "launch"), [("sweep", by_torchrun), ("routing", by_forks), ("confidence", by_forks)])
+def test_two_ranks_give_one_processs_result_even_after_one_is_killed(study, launch, tmp_path, capfd):
     (script := tmp_path / "rank.py").write_text(RANK)
     model = tiny.saved(tmp_path / "model", "llama" if study == "confidence" else "granitemoe")
     job = {
@@ -89,22 +118,19 @@ def test_two_ranks_give_one_processs_result_even_after_one_is_killed(study, tmp_
         "routing": [CITIES.with_name("city_questions.csv"), "--limit", 16, "--temperatures", 1, "--repeats", 2],
         "confidence": [CITIES.with_name("city_questions.csv"), "--methods", "logits,layer_probe,lora", "--sizes", 32],
     }[study]
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", 2, "--rdzv-backend", "c10d"]
-    torchrun += ["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
 
-    def run(name, launcher, **variables):
+    def run(name, launch, **variables):
         places = "--store", tmp_path / name / "store", "--out", tmp_path / name / "out"
-        command = [sys.executable, *launcher, script, study, *job, "--model", model, *places]
         variables |= {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-        return subprocess.run(list(map(str, command)), env=os.environ | variables, capture_output=True, text=True)
+        return launch(script, [study, *job, "--model", model, *places], variables), *capfd.readouterr()
 
-    alone = run("alone", [])
-    assert alone.returncode == 0, alone.stderr
-    assert run("ranks", torchrun, DOOMED="1").returncode != 0
+    status, alone, errors = run("alone", partial(by_forks, ranks=1))
+    assert status == 0, errors
+    assert run("ranks", by_forks, DOOMED="1")[0] != 0
     assert not (tmp_path / "ranks/out").exists()
-    again = run("ranks", torchrun)
-    assert again.returncode == 0, again.stderr
+    status, again, errors = run("ranks", launch)
+    assert status == 0, errors
     assert tables(tmp_path / "ranks/out") == tables(tmp_path / "alone/out")
-    assert again.stdout.count("Report:") == 1
-    assert all(f"shard by rank {rank}" in again.stdout for rank in (0, 1))
-    assert again.stdout.count("shard") < alone.stdout.count("shard")
+    assert again.count("Report:") == 1
+    assert all(f"shard by rank {rank}" in again for rank in (0, 1))
+    assert again.count("shard") < alone.count("shard")

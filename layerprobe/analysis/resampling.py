@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 from scipy.special import stdtrit
+from threadpoolctl import ThreadpoolController
 
 from layerprobe.errors import InputError
 
@@ -22,6 +23,7 @@ _RANGES = {
     "r2": (-np.inf, 1),
 }
 RESAMPLES = 1000
+_POOLS = ThreadpoolController().select(user_api="blas")
 _BLOCK = 2**20  # weights handled at a time, to stay in the cache
 
 
@@ -71,7 +73,8 @@ class Resamples:
         return list(map(Estimate, samples[:, 0], samples[:, 0] - reach, samples[:, 0] + reach, strict=True))
 
     def samples(self, statistic: Callable[[Weights], np.ndarray]) -> np.ndarray:
-        with np.errstate(invalid="ignore"):  # a resample may lack a class
+        # A resample may lack a class. numpy's threads would fight torch's for the cores.
+        with np.errstate(invalid="ignore"), _POOLS.limit(limits=1):
             return np.concatenate([statistic(block.astype(float)) for block in self._blocks], axis=-1)
 
     def mean(self, values: Float[np.ndarray, "*batch example"]) -> Float[np.ndarray, "*batch resample"]:

@@ -1,5 +1,7 @@
 """The command line: arguments in, one study called, a folder out. Heavy imports wait until a command runs."""
 
+import atexit
+import gc
 import logging
 import os
 import sys
@@ -35,3 +37,21 @@ def main() -> None:
         app()
     except InputError as error:
         sys.exit(f"Error: {error}")
+
+
+def program() -> None:
+    """:func:`main` in a process of its own. Sweeping and then freeing what torch imports would take two seconds."""
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    succeeded = False
+
+    @atexit.register  # first, so it runs last
+    def leave() -> None:
+        if succeeded:
+            sys.stdout.flush()
+            os._exit(0)
+
+    try:
+        main()
+    except SystemExit as stopped:
+        succeeded = not stopped.code
+        raise

@@ -31,7 +31,8 @@ class Scaling(NamedTuple):
 
     @classmethod
     def of(cls, features: Float[Tensor, "example unit"]) -> Self:
-        deviation, mean = torch.std_mean(features, dim=0, correction=0)
+        mean = features.mean(0)
+        deviation = (features - mean).square_().mean(0).sqrt()  # torch.std_mean is five times as slow
         # A unit that varies by rounding alone is constant. Blown up, it would tell which batch a text was in.
         rounding = 50 * torch.finfo(features.dtype).eps * torch.maximum(mean.abs(), mean.abs().median())
         return cls(mean, torch.where(deviation > rounding, 1 / deviation, 0))

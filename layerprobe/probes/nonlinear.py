@@ -15,6 +15,7 @@ HIDDEN = 128
 _BATCH, _RATE = 128, 1e-3
 _LEAST_STEPS, _EPOCHS = 3000, 50  # the most that it trains is the larger
 _PATIENCE = 150, 2  # steps and epochs without progress; likewise
+_OVERFITTED = 1.05  # a loss this far above the least, some checks later, does not come back
 
 Outputs = Float[Tensor, "*fit example output"]
 
@@ -63,6 +64,7 @@ def fit_mlp(
                 inner[folds == fold] = forward(train[folds == fold], slice(fold, fold + 1))[0]
             if (found := float(losses_of(inner, everyone).mean())) < best[0] - 1e-4:
                 best = found, step, inner, forward(test, slice(-1, None))[0]
-        if step - best[1] > max(_PATIENCE[0], _PATIENCE[1] * epoch):
+        patience = 2 * interval if found > _OVERFITTED * best[0] else max(_PATIENCE[0], _PATIENCE[1] * epoch)
+        if step - best[1] > patience:
             return best[2], best[3], True
     return best[2], best[3], False

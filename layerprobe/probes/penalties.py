@@ -1,6 +1,6 @@
 """Choosing each probe's penalty by cross-validation, and fitting it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from layerprobe.errors import InputError
-from layerprobe.kernels import full_precision
+from layerprobe.kernels import full_precision, gram
 from layerprobe.probes.solver import Design, log_probabilities, solve
 
 CS = (1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0, 100.0)
@@ -19,6 +19,7 @@ CS = (1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0, 100.0)
 _ROUGH, _FINE, _EXACT = 2e-2, 3e-4, 1.5e-5
 _CLOSE = 1.05
 _WAVE = 2**22  # multiplications in a product. Smaller problems take several penalties at once, to share the overhead
+_WIDE = 2  # units for each row
 _LARGE_FOLD = 1000  # rows
 
 Rows = Float[Tensor, "fit example"]
@@ -50,6 +51,8 @@ def fit_logistic(
     Cs, classes = sorted(map(float, Cs)), int(labels.max()) + 1
     if not Cs or not all(0 < C < torch.inf for C in Cs):
         raise InputError(f"Got Cs={Cs}. Give one or more finite numbers above 0.")
+    if features.is_cpu and features.shape[:2] == (1, 1) and _WIDE * features.shape[2] <= features.shape[3]:
+        return _in_span(features[0, 0], lambda own: fit_logistic(own[None, None], labels, folds, Cs, row_weights))
     counted = features.new_ones(len(labels)) if row_weights is None else row_weights.float().to(features)
     problem, rows = _Problem(Design.of(features.flatten(0, 1)), labels, folds, counted), training_rows(folds) * counted
     weights = features.new_zeros(
@@ -71,6 +74,16 @@ def fit_logistic(
     return Chosen(Cs[best], weights[:, -1, best], out_of_fold[:, best], bool(converged[:, :, best].all()))
 
 
+def _in_span(features: Float[Tensor, "example unit"], fit: Callable[[Tensor], Chosen]) -> Chosen:
+    """L2 weights lie in the span of the rows. So few rows are fitted in a basis of that: the root of XX'."""
+    precise = features.double()
+    products = gram(precise.T)
+    products.diagonal().add_(1e-11 * products.trace() + 1e-30)  # definite despite centring and copies
+    chosen = fit((root := torch.linalg.cholesky(products)).float())
+    mixture = torch.linalg.solve_triangular(root, chosen.weights[..., :-1].double(), upper=False, left=False)
+    return chosen._replace(weights=torch.cat([(mixture @ precise).float(), chosen.weights[..., -1:]], -1))
+
+
 @dataclass(frozen=True)
 class _Problem:
     """Weak penalties take most of the iterations and seldom win, so the search ends once the loss has turned."""
@@ -80,12 +93,23 @@ class _Problem:
     folds: Int[Tensor, " example"]
     counted: Float[Tensor, " example"]
 
-    def solved(self, Cs: list[float], rows: Rows, start: Path, tolerances: list[float]) -> tuple[Tensor, ...]:
-        """The weights, their out-of-fold log-probabilities, each C's loss, and which fits converged."""
-        sizes, examples = {"probe": len(start), "C": len(Cs)}, torch.arange(len(self.labels), device=start.device)
+    def solved(
+        self, Cs: list[float], rows: Rows, start: Path, tolerances: list[float], least: float | None = None
+    ) -> tuple[Tensor, ...]:
+        """The weights, their out-of-fold log-probabilities, each C's loss, and which fits converged.
+
+        Given the ``least`` loss of stronger penalties, it gives up on losses that are clearly worse and still rising.
+        """
+        sizes, before = {"probe": len(start), "C": len(Cs)}, start.new_full([len(Cs)], least or 0)
 
         def columns(tensor: Tensor) -> Tensor:  # [probe, fit, C, ...] to [design, column, ...]
             return tensor.reshape(len(self.design.features), -1, *tensor.shape[3:])
+
+        def is_hopeless(weights: Tensor, converged: Tensor) -> bool:
+            loss = self._judged(weights, start.shape)[1]
+            is_lost = (loss > before) & (loss > _CLOSE * loss.cummin(0).values.clamp_max(least or 0))
+            before.copy_(loss)
+            return bool((is_lost | converged.view(start.shape[:3]).all((0, 1))).all())
 
         weights, converged = solve(
             self.design,
@@ -94,20 +118,24 @@ class _Problem:
             columns(repeat(start.new_tensor(Cs), "C -> probe fit C", probe=len(start), fit=len(rows))),
             columns(start),
             columns(repeat(start.new_tensor(tolerances), "fit -> probe fit C", **sizes)),
+            None if least is None else is_hopeless,
         )
-        margins = self.design.margins(weights).view(*start.shape[:4], -1)[:, self.folds, :, :, examples]
+        return weights.view_as(start), *self._judged(weights, start.shape), converged.view(start.shape[:3])
+
+    def _judged(self, weights: Tensor, shape: torch.Size) -> tuple[Tensor, Tensor]:
+        examples = torch.arange(len(self.labels), device=weights.device)
+        margins = self.design.margins(weights).view(*shape[:4], -1)[:, self.folds, :, :, examples]
         out_of_fold = log_probabilities(rearrange(margins, "example probe C output -> probe C output example"))
-        loss = -(out_of_fold[:, :, examples, self.labels] * self.counted).mean((0, 2))
-        return weights.view_as(start), out_of_fold, loss, converged.view(start.shape[:3])
+        return out_of_fold, -(out_of_fold[:, :, examples, self.labels] * self.counted).mean((0, 2))
 
     def finalists(self, Cs: list[float], rows: Rows, weights: Path) -> tuple[list[float], Path]:
         folds_only = torch.cat([rows[:-1], 0 * rows[-1:]])  # the fit on all rows has no say in the ranking
         wave = max(1, _WAVE // (weights[:, 0, 0].numel() * len(self.labels)))
-        losses = weights.new_full([len(Cs)], torch.inf)
+        losses, rough = weights.new_full([len(Cs)], torch.inf), [_ROUGH] * len(rows)
         for first in range(0, len(Cs), wave):
             own = slice(first, first + wave)
             start = weights[:, :, max(0, first - 1), None].expand_as(weights[:, :, own])
-            weights[:, :, own], _, losses[own], _ = self.solved(Cs[own], folds_only, start, [_ROUGH] * len(rows))
+            weights[:, :, own], _, losses[own], _ = self.solved(Cs[own], folds_only, start, rough, float(losses.min()))
             if losses[own][-1] > _CLOSE * losses.min():
                 break
         if len(self.design.features) == len(weights):  # the fits share their features

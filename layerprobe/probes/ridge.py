@@ -11,6 +11,7 @@ from scipy.linalg import lapack
 from torch import Tensor
 
 from layerprobe.errors import InputError
+from layerprobe.kernels import gram
 
 ALPHAS = tuple(10 ** (power / 2) for power in range(-2, 13))
 
@@ -50,7 +51,7 @@ def fit_ridge(features: Features, targets: Targets, folds: Int[Tensor, " example
 def _by_leverage(x: Features, y: Targets, held: list[slice], path: Tensor) -> tuple[Tensor, Tensor]:
     """One fit on all rows. Leaving a fold out multiplies its residuals by the inverse of its block of 1 - H."""
     is_wide = len(x) <= x.shape[1]
-    spectrum, basis = torch.linalg.eigh(_gram(x.T if is_wide else x))
+    spectrum, basis = torch.linalg.eigh(gram(x.T if is_wide else x))
     spectrum[spectrum < 1e-14 * spectrum[-1]] = 0  # such as the mode that centring took
     scores = basis * spectrum.sqrt() if is_wide else x @ basis
     damped = spectrum[:, None] + path
@@ -60,7 +61,7 @@ def _by_leverage(x: Features, y: Targets, held: list[slice], path: Tensor) -> tu
         own = scores[rows]
         unit = torch.eye(len(own)).to(own) - 1 / len(x)
         for index, scale in enumerate(damped.rsqrt().T):
-            root = torch.linalg.cholesky(unit - _gram((own * scale).T))
+            root = torch.linalg.cholesky(unit - gram((own * scale).T))
             out_of_fold[rows, index] = y[rows] - torch.cholesky_solve(residuals[rows, index, None], root)[:, 0]
     return out_of_fold, x.T @ residuals / path
 
@@ -69,24 +70,24 @@ def _by_fold(x: Features, y: Targets, held: list[slice], path: Tensor) -> tuple[
     """With many rows that block is larger than X'X. So each fold's X'X is the whole less its own, decomposed once."""
 
     parts = [x[rows] for rows in held]
-    grams, moments, out_of_fold = list(map(_gram, parts)), y @ x, y.new_empty(len(y), len(path))
+    grams, moments, out_of_fold = list(map(gram, parts)), y @ x, y.new_empty(len(y), len(path))
     whole = sum(grams[1:], grams[0])
-    for rows, own, gram in zip(held, parts, grams, strict=True):
+    for rows, own, products in zip(held, parts, grams, strict=True):
         rest = len(x) - len(own)
         centre, level = -own.sum(0) / rest, -y[rows].sum() / rest  # of the other rows, as all sum to zero
         weights = _solutions(
-            whole - gram - rest * centre.outer(centre), moments - y[rows] @ own - rest * level * centre, path
+            whole - products - rest * centre.outer(centre), moments - y[rows] @ own - rest * level * centre, path
         )
         out_of_fold[rows] = own @ weights + (level - centre @ weights)
     return out_of_fold, _solutions(whole, moments, path)
 
 
-def _solutions(gram: Tensor, moments: Tensor, path: Tensor) -> Float[Tensor, "unit alpha"]:
+def _solutions(products: Tensor, moments: Tensor, path: Tensor) -> Float[Tensor, "unit alpha"]:
     """Tridiagonal form serves every alpha as well as diagonal form does, and on a CPU it costs a quarter as much."""
-    if not gram.is_cpu or len(gram) < 3:
-        spectrum, basis = torch.linalg.eigh(gram)
+    if not products.is_cpu or len(products) < 3:
+        spectrum, basis = torch.linalg.eigh(products)
         return basis @ ((moments @ basis)[:, None] / (spectrum.clamp_min(0)[:, None] + path))
-    packed, diagonal, beside, scales, _ = lapack.dsytrd(gram.numpy().T, lower=1, lwork=32 * len(gram))
+    packed, diagonal, beside, scales, _ = lapack.dsytrd(products.numpy().T, lower=1, lwork=32 * len(products))
     reflectors = np.asfortranarray(packed[1:, :-1])
 
     def rotated(columns: np.ndarray, how: str) -> np.ndarray:
@@ -95,8 +96,3 @@ def _solutions(gram: Tensor, moments: Tensor, path: Tensor) -> Float[Tensor, "un
     right = rotated(moments.numpy()[:, None], "T")
     solved = [lapack.dgtsv(beside, diagonal + alpha, beside, right)[3] for alpha in path.tolist()]
     return torch.from_numpy(rotated(np.hstack(solved), "N"))
-
-
-def _gram(x: Features) -> Float[Tensor, "unit unit"]:
-    """numpy sees that X'X is symmetric, and computes half of it."""
-    return torch.from_numpy((own := x.numpy()).T @ own) if x.is_cpu else x.T @ x

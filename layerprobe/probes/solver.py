@@ -4,6 +4,7 @@ Each column minimises scikit-learn's objective, ``sum(log loss) + |w|^2 / (2 C)`
 with its own C. Sharing the design turns all their gradients into one matrix product.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -12,16 +13,18 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from layerprobe.kernels import linear, onednn_is_faster
+from layerprobe.kernels import gram, linear, onednn_is_faster
 
 MAX_ITERATIONS = 3000
 _MODES = 128  # preconditioned one by one; the rest of the spectrum is flat enough to share a scale
+_GLANCE = 6  # iterations
 _CACHE_BYTES = 2**23
 _TALL = 8  # examples for each unit
 _INTERCEPT_PENALTY = 1e-7  # keeps it finite in a fold that lacks a class, and is lost in rounding otherwise
 
 Weights = Float[Tensor, "design column output unit"]  # the last unit is the intercept
 Margins = Float[Tensor, "design column output example"]  # one output for two classes, else one a class
+Converged = Bool[Tensor, "design column"]
 PerColumn = Float[Tensor, "design column 1 1"]
 
 
@@ -39,16 +42,7 @@ class Design:
     @classmethod
     def of(cls, features: Float[Tensor, "design example unit"]) -> Self:
         designs, examples, units = features.shape
-        if units > _MODES:  # a randomised range finder with one power iteration
-            noise = torch.randn(designs, _MODES, examples, generator=torch.Generator().manual_seed(0))
-            sketch = _times(noise.to(features), features.mT)
-            sketch = _times(_times(sketch, features), features.mT)
-            basis = torch.linalg.qr(sketch.mT.cpu()).Q.mT.to(features)
-            projected = _times(basis, features)
-        else:
-            basis, projected = torch.eye(units).to(features), features.mT
-        spectrum, rotation = torch.linalg.eigh(_times(projected, projected).cpu().double())
-        spectrum, modes = spectrum.clamp_min(0).float().to(features), rotation.mT.float().to(features) @ basis
+        spectrum, modes = leading_modes(features, _MODES, passes=1)
         rest = features.flatten(1).norm(dim=1).square() - spectrum.sum(1)
         # The floor bounds the cancellation in `preconditioned`.
         tail = torch.maximum(rest / max(1, min(examples, units) - _MODES), 1e-4 * spectrum[:, -1])
@@ -60,18 +54,19 @@ class Design:
     def is_tall(self, outputs: int) -> bool:
         """Whether :meth:`near` costs less than the iterations that it saves."""
         designs, examples, units = self.features.shape
-        return designs == 1 and examples >= _TALL * units > _TALL * _MODES and 4 * outputs * units**2 <= 2**30
+        is_repaid = units > _MODES and examples / units >= min(max(3, units / 256), _TALL)
+        return designs == 1 and is_repaid and 4 * outputs * units**2 <= 2**30
 
     def near(self, weights: Float[Tensor, "output unit"], C: float, counted: Float[Tensor, " example"]) -> Self:
         """Preconditioned by each class's own Hessian at these weights. Its few uncertain rows make up most of that."""
         features, shares = self.features[0], log_probabilities(self.margins(weights[None, None]))[0, 0].exp()
-        gram, inverses = features.T @ features / len(features), []
+        products, inverses = gram(features) / len(features), []
         for spread in (shares * (1 - shares) * counted[:, None]).T[-len(weights) :]:
-            most, rows = spread.topk(min(len(features) // _TALL, 2 * len(gram)))
+            most, rows = spread.topk(min(len(features) // _TALL, 2 * len(products)))
             scaled = features[rows] * most.sqrt()[:, None]
-            hessian = torch.addmm(gram * (spread.sum() - most.sum()).clamp_min(0), scaled.T, scaled)
+            hessian = torch.addcmul(gram(scaled), products, (spread.sum() - most.sum()).clamp_min(0))
             hessian.diagonal().add_(1e-3 * hessian.diagonal().mean() + 1e-6)[:-1] += 1 / C  # definite despite rounding
-            inverses.append(torch.cholesky_inverse(torch.linalg.cholesky(hessian.cpu())).to(features))
+            inverses.append(torch.cholesky_inverse(torch.linalg.cholesky(hessian.cpu())).T.to(features))
         return replace(self, inverses=torch.stack(inverses))
 
     def margins(self, weights: Weights) -> Margins:
@@ -94,6 +89,22 @@ class Design:
         return solved
 
 
+def leading_modes(
+    features: Float[Tensor, "design example unit"], count: int, passes: int
+) -> tuple[Float[Tensor, "design mode"], Float[Tensor, "design mode unit"]]:
+    """The largest eigenvalues of X'X, rising, and their vectors: a randomised range finder with power iterations."""
+    designs, examples, units = features.shape
+    basis, projected = torch.eye(min(units, count)).to(features), features.mT
+    if units > count:
+        noise = torch.randn(designs, count, examples, generator=torch.Generator().manual_seed(0))
+        projected = _times(_times(noise.to(features), features.mT), features)
+        for _ in range(passes):
+            basis = torch.linalg.qr(_times(projected, features.mT).mT.cpu()).Q.mT.to(features)
+            projected = _times(basis, features)
+    spectrum, rotation = torch.linalg.eigh(_times(projected, projected).cpu().double())
+    return spectrum.clamp_min(0).float().to(features), rotation.mT.float().to(features) @ basis
+
+
 def solve(
     design: Design,
     labels: Int[Tensor, " example"],
@@ -101,8 +112,12 @@ def solve(
     inverse_penalties: Float[Tensor, "design column"],
     start: Weights,
     tolerance: Float[Tensor, "design column"],
-) -> tuple[Weights, Bool[Tensor, "design column"]]:
-    """The weights, and which columns converged: two steps running moved the margins by under ``tolerance``."""
+    give_up: Callable[[Weights, Converged], bool] | None = None,
+) -> tuple[Weights, Converged]:
+    """The weights, and which columns converged: two steps running moved the margins by under ``tolerance``.
+
+    ``give_up`` is shown the same now and then.
+    """
     outputs, units = start.shape[2:]
     targets = (labels[None] if outputs == 1 else F.one_hot(labels, outputs).T).to(start).contiguous()
     rows, penalty = rows[:, :, None], 1 / inverse_penalties[..., None, None]
@@ -113,7 +128,7 @@ def solve(
     weights, margins = start.clone(), design.margins(start)
     residuals, calm = _residuals(margins, targets), torch.zeros_like(inverse_penalties)
     step, previous = torch.zeros_like(start), torch.zeros_like(start)
-    for _ in range(MAX_ITERATIONS):
+    for iteration in range(1, MAX_ITERATIONS + 1):
         gradient = design.gradient(counted := residuals * rows).addcmul_(ridge, weights)
         spread = (1 - 2 * targets).sub(residuals).mul_(counted)  # p (1 - p), whichever the target
         descent = design.preconditioned(gradient, spread.mean((2, 3), keepdim=True), penalty)
@@ -138,6 +153,8 @@ def solve(
             )
             if not len(active):
                 break
+        if give_up and iteration % _GLANCE == 0 and give_up(solution.index_copy(1, active, weights), converged):
+            break
     solution[:, active], converged[:, active] = weights, calm >= 2
     return solution, converged
 

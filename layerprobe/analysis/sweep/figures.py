@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 from matplotlib.figure import Figure
-from scipy.stats import beta
+from scipy.special import betaincinv
 
 from layerprobe.analysis.metrics import Bins
 from layerprobe.analysis.style import (
@@ -87,7 +87,7 @@ def reliability(predictions: pd.DataFrame, bins: Bins, title: str, figure: Figur
             members = members[members.any(1)]
             counts, hits = members.sum(1), members @ predictions.correct.to_numpy()
             confidence = members @ predictions[column].to_numpy() / counts
-            low, high = beta.ppf([[0.025], [0.975]], hits + 0.5, counts - hits + 0.5)
+            low, high = betaincinv(hits + 0.5, counts - hits + 0.5, [[0.025], [0.975]])
             style: dict[str, Any] = series_style(index) | {"markersize": 4}
             diagram.plot(confidence, hits / counts, label=label, **style)
             diagram.vlines(

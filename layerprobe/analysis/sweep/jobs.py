@@ -8,14 +8,14 @@ from sklearn.base import is_regressor
 
 from layerprobe import workers
 from layerprobe.analysis.sweep.protocol import Protocol, make_protocol
-from layerprobe.analysis.sweep.result import SweepResult
-from layerprobe.analysis.sweep.study import check_extras, sweep
 from layerprobe.data.examples import Examples
 from layerprobe.hooks.activations import Activations
 from layerprobe.hooks.capture import capture
 from layerprobe.hooks.model import load_model, untrained
 from layerprobe.probes.crossfit import checked_probe
 from layerprobe.texts import as_string
+lazy from layerprobe.analysis.sweep.result import SweepResult
+lazy from layerprobe.analysis.sweep.study import check_extras, sweep
 
 log = logging.getLogger(__name__)
 

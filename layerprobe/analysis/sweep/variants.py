@@ -24,7 +24,7 @@ from layerprobe.probes.controls import control_labels, fit_at, fit_word_majority
 from layerprobe.probes.crossfit import Fit
 from layerprobe.probes.estimators import Linear, LogisticProbe, Scaling
 from layerprobe.probes.sample_k import SampleK, chosen_units, unit_scores
-from layerprobe.probes.solver import Design
+from layerprobe.probes.solver import leading_modes
 from layerprobe.probes.splits import Codes, Split
 
 NESTED = "best layer of each fold"
@@ -177,6 +177,6 @@ def _scale(features: Any, mean: np.ndarray, factor: np.ndarray) -> np.ndarray:
 
 def _projection(features: Float[Tensor, "example unit"]) -> Float[np.ndarray, "example 2"]:
     """The first two principal components of the standardised units."""
-    design = Design.of(Scaling.of(features)(features)[None])
-    leading = design.modes[0, [-1, -min(2, design.modes.shape[1])]]
-    return (design.features[0] @ leading.T).cpu().numpy()
+    scaled = Scaling.of(features)(features)
+    modes = leading_modes(scaled[None], 24, passes=3)[1][0]
+    return (scaled @ modes[[-1, -min(2, len(modes))]].T).cpu().numpy()
