@@ -60,7 +60,7 @@ def with_mdl(train, labels, folds, test):
 def with_sample_k(train, labels, folds, test):
     """Units are ranked inside each fold. A variant's first draw chooses its penalty, as ours does."""
     fits, settings = [folds != fold for fold in range(folds.max() + 2)], lp.SampleK()
-    scores = [scale(np.nan_to_num(f_classif(train[rows], labels[rows])[0]) ** 0.5) for rows in fits]
+    scores = [scale(np.nan_to_num(f_classif(train[rows], labels[rows])[0]).clip(0) ** 0.5) for rows in fits]
     noise = np.random.default_rng(0).gumbel(size=(settings.draws, train.shape[1]))
     for temperature in (0, *settings.temperatures):
         for draw in range(settings.draws if temperature else 1):

@@ -228,3 +228,20 @@ def test_the_transposed_product_gives_the_same_values(texts, monkeypatch):
     monkeypatch.setattr(kernels, "_transposed", lambda *args: calls.append(1) or product(*args))
     assert tiny.relative_error(lp.capture(model, texts[:3]).tensor(), tiny.expected(model, texts[:3])) < 1e-4
     assert calls
+
+
+def test_a_check_that_has_passed_spares_only_easier_rows_of_the_same_model(texts, passes):
+    model, long = tiny.model("gpt_neo", window_size=40), [f"{text} {text} {text}" for text in texts[:24]]
+    counts = []
+    for own in (texts[:4], texts[:4]):
+        passes.clear()
+        assert any(batch.branches for batch in runner_for(model, encoded(model, own)).batches)
+        counts.append(len(passes))
+    assert counts[0] > counts[1] == 0
+    assert tiny.relative_error(lp.capture(model, long).tensor(), tiny.expected(model, long)) < 1e-4
+
+    model = tiny.model("mistral", sliding_window=None)
+    lp.capture(model, texts)
+    model.config.sliding_window = tiny.WINDOW
+    passes.clear()
+    assert runner_for(model, encoded(model, texts[:8])).batches and passes

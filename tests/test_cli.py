@@ -72,3 +72,10 @@ def test_help_imports_nothing_heavy():
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "--sample-k" in done.stdout
     assert not {line.split("|")[-1].strip() for line in done.stderr.splitlines()} & {"torch", "numpy", "pandas"}
+
+
+@pytest.mark.parametrize(("arguments", "status"), [(["--version"], 0), (["grounding", "--link", "2"], 2)])
+def test_the_programs_quick_exit_keeps_its_status_and_output(arguments, status):
+    done = subprocess.run([sys.executable, "-m", "layerprobe", *arguments], capture_output=True, text=True)
+    assert done.returncode == status
+    assert (lp.__version__ in done.stdout, "Missing option" in done.stderr) == (not status, bool(status))

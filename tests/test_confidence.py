@@ -141,6 +141,13 @@ def test_verbal_and_sampling_recover_what_a_scripted_model_says(llama, monkeypat
     assert any("verbal gave no readable number" in note for note in result.notes)
 
 
+@pytest.mark.parametrize("weighted", [False, True])
+def test_an_answer_that_is_drawn_again_and_again_has_a_confidence_of_one_at_most(llama, monkeypatch, weighted):
+    monkeypatch.setattr(answering, "generate", lambda *_, **__: [[Generation("China", None, np.log(0.7))] * 2])
+    answers = answers_to(llama, planted(1).assign(response="China"))
+    assert np.exp(lp.Sampling(weighted).logits(answers, np.arange(1), {})).tolist() == [[1, 0]]
+
+
 def test_probes_find_a_planted_signal_and_none_in_noise(llama):
     found, noise = (lp.confidence(llama, planted(300, s), methods=["probe", "layer_probe"]) for s in (True, False))
     assert (found.table.query("metric == 'auroc'").value > 0.97).all()

@@ -51,6 +51,7 @@ def small(stand_ins, tmp_path, monkeypatch):
         )
 
     monkeypatch.setattr(Checkpoint, "__init__", stand_in)
+    monkeypatch.setattr(lp.Probe, "steps", 100)
     monkeypatch.setattr(lp.ConfidenceResult, "estimator", lambda *own, target_error: estimator(*own, target_error=0.99))
     monkeypatch.setattr(
         Table, "sample", lambda self, limit, *rest, **more: sample(self, min(limit or 280, 280), *rest, **more)

@@ -124,3 +124,10 @@ def test_running_out_of_memory_halves_the_chunk(llama, prompts):
 def test_a_prompt_without_room_for_its_answer_is_refused(llama):
     with pytest.raises(lp.InputError, match="limit of 512 tokens in row 1"):
         generate(llama, ["Hi", "x" * 505], 10)
+
+
+def test_a_checkpoints_own_sampling_settings_reach_no_probability(llama, prompts):
+    wanted = [own.log_probability for (own,) in generate(llama, prompts, 3)]
+    llama.module.generation_config.update(do_sample=True, top_k=1, temperature=0.1, repetition_penalty=2.0)
+    assert [own.log_probability for (own,) in generate(llama, prompts, 3)] == wanted
+    assert max(wanted) < -1  # after top_k=1 it would be 0

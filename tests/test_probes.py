@@ -39,7 +39,10 @@ def tight(C):
 
 
 @pytest.mark.parametrize("C", CS)
-@pytest.mark.parametrize(("rows", "units", "classes"), [(400, 20, 2), (200, 300, 2), (400, 150, 2), (300, 160, 5)])
+@pytest.mark.parametrize(
+    ("rows", "units", "classes"),
+    [(400, 20, 2), (200, 300, 2), (400, 150, 2), (300, 160, 5), (150, 400, 2), (60, 300, 3)],
+)
 def test_probabilities_match_tightly_converged_scikit_learn(rows, units, classes, C):
     X, y = problem(rows + 100, units, classes)
     ours = lp.LogisticProbe(Cs=[C]).fit(X[:rows], y[:rows])
@@ -158,3 +161,21 @@ def test_one_large_fold_rules_out_no_penalty_that_all_folds_would_choose(signal)
     wanted, found = max(each, key=lambda C: each[C][range(5000), labels].mean()), fit_logistic(*job)
     assert wanted == found.C
     torch.testing.assert_close(found.out_of_fold[0].exp(), each[wanted].exp(), atol=1e-3, rtol=0)
+
+
+def test_copies_and_constant_rows_in_a_wide_layer():
+    X, y = problem(80, 400, 2)
+    copies, labels = np.tile(X[:40], (2, 1)), np.tile(y[:40], 2)
+    theirs = make_pipeline(StandardScaler(), tight(1)).fit(copies.astype(float), labels).predict_proba(X.astype(float))
+    assert np.abs(lp.LogisticProbe(Cs=[1]).fit(copies, labels).predict_proba(X) - theirs).max() < 1e-3
+    flat = fit_logistic(torch.zeros(1, 1, 80, 400), torch.tensor(y), torch.arange(80) % 5).weights[0, 0]
+    assert not flat[:-1].any() and flat[-1].sigmoid() == pytest.approx(y.mean(), abs=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_giving_up_on_a_penalty_never_loses_the_best(seed):
+    X, y = problem(240, [30, 200][seed % 2], 2 + seed % 3, seed)
+    X[:, :4] += seed * X.std(0)[:4] * np.eye(4)[y] / 2  # from overlapping classes to separate ones
+    job = torch.tensor(StandardScaler().fit_transform(X))[None, None], torch.tensor(y), torch.arange(240) % 5
+    losses = [-fit_logistic(*job, [C]).out_of_fold[0, range(240), y].mean() for C in CS]
+    assert CS[np.argmin(losses)] == fit_logistic(*job).C

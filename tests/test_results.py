@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from matplotlib.figure import Figure
 from matplotlib.text import Text
 
 import layerprobe as lp
@@ -72,6 +73,14 @@ def test_the_main_figure_needs_only_the_metrics_and_the_record(result, saved, tm
     assert "<img" in again._repr_html_()
     with pytest.raises(lp.InputError, match=r"without its predictions\.csv"):
         again.plot_reliability()
+
+
+def test_a_figure_keeps_its_size_and_fits_a_papers_column(result):
+    figure = result.plot(figure=Figure((3.3, 5)))
+    figure.draw_without_rendering()
+    upper, lower = (ax.get_position() for ax in figure.axes)
+    assert figure.get_size_inches().tolist() == [3.3, 5] and upper.y0 > lower.y1
+    assert figure.legends[0].get_window_extent().width <= figure.bbox.width
 
 
 def test_reliability_points_add_up_to_the_ece(result):

@@ -1,5 +1,7 @@
 """Labels of words and spans: reading them, aligning them, and probing them."""
 
+from functools import partial
+
 import datasets
 import numpy as np
 import pandas as pd
@@ -114,6 +116,9 @@ def test_several_positions_are_each_position_alone(llama, texts):
         found = lp.capture(llama, texts[:8], position=[1, -2], edits=edits).tensor()
         wanted = torch.stack([lp.capture(llama, texts[:8], position=own, edits=edits).tensor() for own in (1, -2)], 2)
         assert tiny.relative_error(found, wanted) < 1e-4
+    cut = partial(lp.capture, llama, texts[:8], max_length=6, truncate=True)
+    wanted = torch.stack([cut(position=own).tensor() for own in (1, -2)], 2)
+    assert tiny.relative_error(cut(position=[1, -2]).tensor(), wanted) < 1e-4
     with pytest.raises(lp.InputError, match="no token in row 1"):
         lp.capture(llama, ["The city of Paris", "Hi"], position=range(-6, 0))
 

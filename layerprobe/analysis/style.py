@@ -1,11 +1,13 @@
 """The look that all figures share, and the marks that they are drawn with."""
 
 import io
+import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import matplotlib as mpl
+import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
@@ -20,6 +22,8 @@ REFERENCE_STYLE: dict[str, Any] = {"color": "#D55E00", "linestyle": "--"}
 LABELS = {"accuracy": "Accuracy", "ece": "ECE", "auroc": "AUROC", "nll": "Log loss", "brier": "Brier score"}
 LABELS |= {"surprisal": "Surprisal (nats)", "gain": "Gain (nats)", "r2": "R²", "spearman": "Spearman's rho"}
 
+_COLUMN = 4.5  # inches, at most
+_LETTERS = 16  # to an inch
 _STYLE: dict[Any, Any] = {
     "font.size": 8,
     "axes.titlesize": 9,
@@ -41,11 +45,17 @@ _STYLE: dict[Any, Any] = {
 def panels(
     figure: Figure | None, columns: int, size: tuple[float, float], rows: int = 1
 ) -> Iterator[tuple[Figure, list[Axes]]]:
-    """Axes in our style, on the given figure or on a new one that pyplot will show."""
+    """Axes in our style, on the given figure or on a new one that pyplot will show.
+
+    A figure that was given a size keeps it. In a paper's column, its panels stand one above another.
+    """
     if figure is None:
         figure = pyplot.figure()
-    with mpl.rc_context(_STYLE):
+    if np.allclose(figure.get_size_inches(), mpl.rcParams["figure.figsize"]):
         figure.set_size_inches(size)
+    elif figure.get_figwidth() < min(_COLUMN, size[0]):
+        rows, columns = rows * columns, 1
+    with mpl.rc_context(_STYLE):
         figure.set_layout_engine("constrained")
         yield figure, list(figure.subplots(rows, columns, squeeze=False).flat)
 
@@ -94,13 +104,28 @@ def rows_of(table: pd.DataFrame, variant: str, metric: str) -> pd.DataFrame:
     return table[(table.variant == variant) & (table.metric == metric)]
 
 
-def legend_below(figure: Figure, axes: Sequence[Axes], columns: int = 4, **options: Any) -> None:
+def legend_below(figure: Figure, axes: Sequence[Axes], columns: int = 4, title: str = "", **options: Any) -> None:
     # Collected by hand, because matplotlib would drop a user's label that starts with "_".
     marks = {str(mark.get_label()): mark for ax in axes for mark in ax.lines}
     marks = {label: mark for label, mark in marks.items() if not label.startswith("_child")}
-    legend = figure.legend(marks.values(), [" "] * len(marks), loc="outside lower center", ncols=columns, **options)
-    for text, label in zip(legend.get_texts(), marks, strict=True):
-        text.set_text(label if len(label) <= 48 else label[:47] + "…")
+    labels, room = [label if len(label) <= 48 else label[:47] + "…" for label in marks], _room(figure)
+
+    def width(count: int) -> int:
+        return sum(7 + max(map(len, part), default=0) for part in np.array_split(labels, count))
+
+    columns = max(count for count in range(1, columns + 1) if count == 1 or width(count) <= room)
+    options |= {"loc": "outside lower center", "ncols": columns, "title": wrapped(figure, title)}
+    legend = figure.legend(marks.values(), [" "] * len(marks), **options)
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set_text(label)
+
+
+def wrapped(figure: Figure, text: str) -> str:
+    return textwrap.fill(text, _room(figure))
+
+
+def _room(figure: Figure) -> int:
+    return max(20, int(_LETTERS * figure.get_figwidth()))
 
 
 def rendered(figure: Figure, kind: str, dpi: int = 200) -> bytes:

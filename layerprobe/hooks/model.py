@@ -45,6 +45,7 @@ class Model:
         self._load, self._dtype, self._block_path = load, dtype, blocks
         # About where matrix products reach their full rate. Halved when a GPU runs out of memory.
         self.batch_tokens = 8192 if device.type != "cpu" else 4096 if self.has_experts else 1024
+        self.vetted: dict[str, Any] = {}  # see hooks/vetting.py
 
     @cached_property
     def module(self) -> Any:

@@ -22,9 +22,14 @@ from layerprobe.hooks.packing import Batch, Group, Row, packed, padded
 from layerprobe.hooks.replay import Narrowed, Replay
 from layerprobe.hooks.sites import Tap
 from layerprobe.hooks.tokens import Ids
-from layerprobe.hooks.vetting import agrees, checked_tap, may_pack, may_skip_blocks, rope_switch
+from layerprobe.hooks.vetting import agrees, checked_tap, may_pack, may_skip_blocks, passed_checks, rope_switch
 
 log = logging.getLogger(__name__)
+
+_HARDNESS: dict[str, Callable[[int, Row], tuple[int, ...]]] = {
+    "width": lambda stem, row: (row.branches, row.width),
+    "depth": lambda stem, row: (stem + max(map(len, row.paths.values())),),
+}
 
 
 class Read(NamedTuple):
@@ -230,13 +235,17 @@ class Runner:
         """Compare this job's hardest rows with their sequences run alone, through the first few blocks.
 
         Packing is silently wrong on some architectures, and on some only past a certain length, so
-        a fixed example would prove too little.
+        a fixed example would prove too little. Only a row no harder than one that has passed is spared.
         """
-        rows = [(group.stem, row) for group in groups for row in group.rows]
-        widest = max(rows, key=lambda pair: (pair[1].branches, pair[1].width))
-        deepest = max(rows, key=lambda pair: pair[0] + max(map(len, pair[1].paths.values())))
-        hardest = {id(pair): pair for pair in (widest, deepest)}.values()
-        return all(agrees(self.model, partial(self._together_and_alone, *pair)) for pair in hardest)
+        rows, passed = [(group.stem, row) for group in groups for row in group.rows], passed_checks(self.model)
+        for name, hardness in _HARDNESS.items():
+            stem, row = max(rows, key=lambda pair: hardness(*pair))
+            if hardness(stem, row) > passed.get((name, stem > 0), ()):
+                if not agrees(self.model, partial(self._together_and_alone, stem, row)):
+                    return False
+                for kind, own in _HARDNESS.items():
+                    passed[kind, stem > 0] = max(passed.get((kind, stem > 0), ()), own(stem, row))
+        return True
 
     def _together_and_alone(self, stem: int, row: Row) -> tuple[Tensor, Tensor]:
         longest = max(row.paths, key=lambda sequence: len(row.paths[sequence]))

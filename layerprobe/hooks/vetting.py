@@ -47,6 +47,11 @@ def checked_tap(model: Model) -> Tap:
     return Tap(model.blocks[max(min(2, model.n_layers - 1), *map(kinds.index, kinds))])
 
 
+def passed_checks(model: Model) -> dict[tuple[str, bool], tuple[int, ...]]:
+    """The hardest rows that have agreed, with the model set up as it is now."""
+    return model.vetted.setdefault(repr((model.dtype, model.config._attn_implementation, vars(model.config))), {})
+
+
 def agrees(model: Model, states: Callable[[], tuple[Tensor, Tensor]]) -> bool:
     """``states`` gives the same tokens' states twice: sharing a row, and alone."""
     try:

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FixedLocator
 
 from layerprobe.analysis.metrics import risk_coverage
-from layerprobe.analysis.style import COLOURS, LABELS, MARKERS, draw, legend_below, panels, series_style
+from layerprobe.analysis.style import COLOURS, LABELS, MARKERS, draw, legend_below, panels, series_style, wrapped
 from layerprobe.errors import InputError
 
 if TYPE_CHECKING:
@@ -56,7 +56,8 @@ def plot_methods(results: Mapping[str, ConfidenceResult], *, figure: Figure | No
                 ax.set(ylabel=_PANELS[metric])
             if index < count or count == 1:
                 ax.set(title=title[:40])
-        figure.supxlabel("Whiskers: 95% bootstrap intervals over test questions. AUROC bars start at chance.", size=8)
+        note = "Whiskers: 95% bootstrap intervals over test questions. AUROC bars start at chance."
+        figure.supxlabel(wrapped(figure, note), size=8)
     return figure
 
 
