@@ -23,7 +23,7 @@ LABELS = {"accuracy": "Accuracy", "ece": "ECE", "auroc": "AUROC", "nll": "Log lo
 LABELS |= {"surprisal": "Surprisal (nats)", "gain": "Gain (nats)", "r2": "R²", "spearman": "Spearman's rho"}
 
 _COLUMN = 4.5  # inches, at most
-_LETTERS = 16  # to an inch
+_LETTERS = 17  # to an inch
 _STYLE: dict[Any, Any] = {
     "font.size": 8,
     "axes.titlesize": 9,
@@ -35,6 +35,8 @@ _STYLE: dict[Any, Any] = {
     "lines.linewidth": 1.1,
     "lines.markersize": 2.5,
     "legend.frameon": False,
+    "legend.columnspacing": 1.2,
+    "legend.handletextpad": 0.5,
     "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
     "text.parse_math": False,  # a user's "$" is a dollar sign
     "text.usetex": False,

@@ -52,10 +52,9 @@ def plot_methods(results: Mapping[str, ConfidenceResult], *, figure: Figure | No
             if index % count:
                 ax.sharey(axes[index - 1])
                 ax.autoscale(axis="y")  # sharing alone keeps the first panel's limits
-            else:
+            if ax.get_position().x0 == axes[0].get_position().x0 or count == 1:
                 ax.set(ylabel=_PANELS[metric])
-            if index < count or count == 1:
-                ax.set(title=title[:40])
+            ax.set(title=title[:40])
         note = "Whiskers: 95% bootstrap intervals over test questions. AUROC bars start at chance."
         figure.supxlabel(wrapped(figure, note), size=8)
     return figure

@@ -36,6 +36,8 @@ def plot_flips(
             _bars(ax, result.table, names, patch, control)
             ax.set(title=title[:60], ylabel=f"Flip rate, {patch} (%)")
             ax.set_ylim(0, 102)
+            if figure.get_figwidth() < 1.1 * len(names):
+                ax.tick_params("x", rotation=55, labelrotation_mode="xtick")
         legend_below(figure, axes, 3, title="Whiskers: 95% intervals. n: samples in each group")
     return figure
 
@@ -53,8 +55,7 @@ def layers(rows: pd.DataFrame, table: pd.DataFrame, figure: Figure | None) -> Fi
             ax.set(title=name[:30], xlabel="Probe layer")
             ax.sharey(axes[0])
             ax.autoscale(axis="y")
-        for ax in axes[::columns]:
-            ax.set(ylabel="Probability change (points)")
+        figure.supylabel("Probability change (points)", size=8)
         for ax in axes[len(names) :]:
             ax.set_axis_off()
         legend_below(figure, axes, 3, title="Knockout up to the probe's layer. Bands: 95% intervals")
