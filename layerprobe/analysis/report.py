@@ -58,18 +58,17 @@ def with_intervals(table: pd.DataFrame, keys: Sequence[str], metrics: Collection
     for row in table[table.metric.isin(metrics)].to_dict("records"):
         key = tuple("" if pd.isna(row[name]) else row[name] for name in keys)
         interval = (
-            "" if pd.isna(row["low"]) else f" [{row['low']:.{digits}f},\N{NO-BREAK SPACE}{row['high']:.{digits}f}]"
+            "" if pd.isna(row["low"]) else f" [{row['low']:z.{digits}f},\N{NO-BREAK SPACE}{row['high']:z.{digits}f}]"
         )
-        value = f"{row['value']:,.0f}" if row["metric"] in ("n", "layer") else f"{row['value']:.{digits}f}"
+        value = f"{row['value']:,.0f}" if row["metric"] in ("n", "layer") else f"{row['value']:z.{digits}f}"
         rows.setdefault(key, dict.fromkeys(metrics, ""))[row["metric"]] = value + interval
     return pd.DataFrame([[*key, *cells.values()] for key, cells in rows.items()], columns=[*keys, *metrics])
 
 
 def interval(row: Any, digits: int = 3) -> str:
     """A row of a tidy table, for a sentence."""
-    return f"{row.value:.{digits}f}" + f" (95% interval {row.low:.{digits}f} to {row.high:.{digits}f})" * pd.notna(
-        row.low
-    )
+    ends = f" (95% interval {row.low:z.{digits}f} to {row.high:z.{digits}f})" if pd.notna(row.low) else ""
+    return f"{row.value:z.{digits}f}{ends}"
 
 
 def ranges(numbers: Sequence[int]) -> str:

@@ -32,7 +32,8 @@ class LensResult(Result):
             settled = rows.layer[(rows.high >= last.value)[::-1].cummin()].min()
             sentences.append(
                 f"Through the {variant}, accuracy is {rows.value.iloc[0]:.3f} at layer {rows.layer.iloc[0]} and "
-                f"{interval(last)} at layer {last.layer}; from layer {settled} on, it is not clearly below that."
+                f"{interval(last)} at layer {last.layer}"
+                + (f"; from layer {settled} on, it is not clearly below that." if settled < last.layer else ".")
             )
         return " ".join(sentences)
 

@@ -105,7 +105,7 @@ class SweepResult(Result):
         if NESTED in others:
             text += f" With the layer chosen anew in each outer fold, {name} is {others[NESTED]:.3f}."
         if controls := {words: others[variant] for variant, words in _CONTROLS.items() if variant in others}:
-            text += " Controls: " + ", ".join(f"{words} {value:.3f}" for words, value in controls.items()) + "."
+            text += " Controls: " + ", ".join(f"{words} {value:z.3f}" for words, value in controls.items()) + "."
             text += " The probe is not clearly above them." * bool(headline.low <= max(controls.values()))
         if "mlp" in others:
             text += f" An MLP probe reaches {others['mlp']:.3f} there."
