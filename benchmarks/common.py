@@ -27,6 +27,7 @@ import layerprobe as lp
 from layerprobe.kernels import linear
 
 SMOL, GPT2, BERT = "HuggingFaceTB/SmolLM2-360M-Instruct", "distilbert/distilgpt2", "google-bert/bert-base-cased"
+IMPORTS_ALONE = "no model"
 TREEBANK = "ud_english_ewt/en_ewt-ud-dev.conllu"
 SHAPES_7B = {
     "llama": {},  # the defaults are Llama-2-7B's
@@ -49,6 +50,7 @@ class Measured(NamedTuple):
     seconds: float
     outcome: object
     memory: float = np.nan
+    is_scaled: bool = True
 
 
 def largest_difference(ours, theirs):
@@ -129,7 +131,7 @@ def measured(work, *args):
     own = psutil.Process().memory_info()
     with watching(psutil.Process(), own.rss - getattr(own, "shared", 0)) as peaks:
         seconds, outcome = timed(work, *args)
-    found = outcome if isinstance(outcome, Measured) else Measured(seconds, outcome)
+    found = outcome if isinstance(outcome, Measured) else Measured(seconds, outcome, is_scaled=False)
     return found._replace(
         memory=(torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else max(peaks)) / 1e9
     )
@@ -173,7 +175,9 @@ def timed_process(*command, **variables):
 def start_up(model, fits):
     """The seconds that a peer takes to import its libraries and load its model."""
     lines = ["import sklearn.linear_model, joblib"] * fits
-    if model:
+    if model == IMPORTS_ALONE:
+        lines += ["from transformers import GPT2LMHeadModel"]
+    elif model:
         lines += ["import transformers as t", "t.logging.set_verbosity_error()", f"name = {model!r}"]
         lines += ["t.AutoTokenizer.from_pretrained(name), t.AutoModel.from_pretrained(name, dtype='float32')"]
     return timed_process(sys.executable, "-c", "\n".join(lines), HF_HUB_DISABLE_PROGRESS_BARS="1")[0]

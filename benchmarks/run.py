@@ -54,7 +54,7 @@ def row_for(case, bench, peak, with_cli):
         with tempfile.TemporaryDirectory() as store:
             row["CLI s"], row["CLI GB"], _ = timed_process(LAYERPROBE, *case.command, LAYERPROBE_STORE=store)
         row["CLI ratio"] = (best.seconds + start_up(case.loads, "scikit-learn" in name)) / row["CLI s"]
-    return row | {"goal": case.goal}
+    return row | {"goal": case.goal, "peer scaled": best.is_scaled}
 
 
 def markdown(table):
@@ -74,7 +74,12 @@ def markdown(table):
     for _, rows in table.groupby("feature", sort=False):
         for row in rows.to_dict("records"):
             limit = row["ratio"] / (row["of peak"] or np.nan)
-            api = [cost(row, "peer"), cost(row, "API"), times(row["ratio"], row["goal"]), times(limit)]
+            api = [
+                "≈" * row["peer scaled"] + cost(row, "peer"),
+                cost(row, "API"),
+                times(row["ratio"], row["goal"]),
+                times(limit),
+            ]
             lines.append([row["feature"], row["input"], *api, cost(row, "CLI"), times(row["CLI ratio"], row["goal"])])
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 

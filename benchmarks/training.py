@@ -6,12 +6,13 @@ from functools import partial
 import numpy as np
 import torch
 import torch.nn.functional as F
-from common import GPT2, Case, incomparable
+from common import GPT2, IMPORTS_ALONE, Case, incomparable
 from peft import LoraConfig, get_peft_model
 
 import layerprobe as lp
 from layerprobe.analysis.confidence.answers import Answers, Asking
 from layerprobe.data.episodes import spoken
+from layerprobe.hooks.lenses import frozen
 from layerprobe.hooks.scratch import small_gpt2, word_tokenizer
 from layerprobe.probes import mlp
 
@@ -28,7 +29,7 @@ def train(weights, batches, loss_of):
 
 def plain_lens(model, texts, steps, size):
     """From the identity, as the paper has it. Ours first solves least squares, and so ends far nearer the model."""
-    module, width = copy.deepcopy(model.module).requires_grad_(False), model.config.hidden_size
+    module, width = model.module, model.config.hidden_size
     norm = getattr(module.base_model, "ln_f", None) or module.base_model.norm
     maps = torch.nn.ModuleList(torch.nn.Linear(width, width) for _ in model.blocks[1:]).to(model.device, model.dtype)
     ids = torch.tensor(np.resize(np.concatenate(model.tokenizer(texts).input_ids), (steps, 8, LENS_TOKENS // 8)))
@@ -38,7 +39,8 @@ def plain_lens(model, texts, steps, size):
         shares, pairs = output.logits.flatten(0, 1).softmax(-1), zip(maps, output.hidden_states[1:-1], strict=True)
         return sum(F.cross_entropy(module.lm_head(norm(own + f(own))).flatten(0, 1), shares) for f, own in pairs)
 
-    train(maps.parameters(), ids, loss)
+    with frozen(model):
+        train(maps.parameters(), ids, loss)
 
 
 def plain_lora(model, twin, texts, outcomes, size):
@@ -118,5 +120,5 @@ def cases(bench):
         bench.command("grounding", "--steps", steps, "--lens-steps", 1),
         incomparable,
         batched=False,
-        loads=GPT2,
+        loads=IMPORTS_ALONE,
     )

@@ -230,18 +230,25 @@ def test_the_transposed_product_gives_the_same_values(texts, monkeypatch):
     assert calls
 
 
-def test_a_check_that_has_passed_spares_only_easier_rows_of_the_same_model(texts, passes):
-    model, long = tiny.model("gpt_neo", window_size=40), [f"{text} {text} {text}" for text in texts[:24]]
-    counts = []
-    for own in (texts[:4], texts[:4]):
-        passes.clear()
-        assert any(batch.branches for batch in runner_for(model, encoded(model, own)).batches)
-        counts.append(len(passes))
-    assert counts[0] > counts[1] == 0
-    assert tiny.relative_error(lp.capture(model, long).tensor(), tiny.expected(model, long)) < 1e-4
+@pytest.mark.parametrize("after_an_easy_job", [False, True])
+def test_the_check_finds_a_window_that_counts_columns(after_an_easy_job, monkeypatch):
+    monkeypatch.setattr("layerprobe.hooks.runner.may_pack", lambda model: True)  # as if it were an unknown family
+    model, chance = tiny.model("gpt_neo", window_size=64), np.random.default_rng(0)
+    pairs = [np.array([first] * 4 + [last]) for first in range(10, 50) for last in (3, 4)]  # a wide row of small trees
+    rooted = [np.array([2, 2, 2, *chance.integers(3, 500, 5)]) for _ in range(25)] + [np.arange(400, 412)]
+    if after_an_easy_job:
+        assert any(batch.branches for batch in runner_for(model, pairs).batches)
+    (found,) = runner_for(model, rooted).run(find_taps(model, "resid_post", [3]))
+    assert tiny.relative_error(found, torch.stack([tiny.states_alone(model, own)[3, -1] for own in rooted])) < 1e-4
 
+
+def test_a_check_is_not_repeated_until_the_config_changes(texts, passes):
     model = tiny.model("mistral", sliding_window=None)
-    lp.capture(model, texts)
+
+    def is_checked():
+        passes.clear()
+        return runner_for(model, encoded(model, texts)).batches and bool(passes)
+
+    assert is_checked() and not is_checked()
     model.config.sliding_window = tiny.WINDOW
-    passes.clear()
-    assert runner_for(model, encoded(model, texts[:8])).batches and passes
+    assert is_checked()

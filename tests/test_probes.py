@@ -18,7 +18,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import layerprobe as lp
 from layerprobe.gumbel import draw_k, gumbel
-from layerprobe.probes import solver
+from layerprobe.probes import penalties, solver
 from layerprobe.probes.calibration import fit_temperature
 from layerprobe.probes.penalties import CS, fit_logistic
 from layerprobe.probes.sample_k import unit_scores
@@ -179,3 +179,23 @@ def test_giving_up_on_a_penalty_never_loses_the_best(seed):
     job = torch.tensor(StandardScaler().fit_transform(X))[None, None], torch.tensor(y), torch.arange(240) % 5
     losses = [-fit_logistic(*job, [C]).out_of_fold[0, range(240), y].mean() for C in CS]
     assert CS[np.argmin(losses)] == fit_logistic(*job).C
+
+
+@pytest.mark.parametrize("seed", [1, 3])
+def test_a_penalty_whose_first_steps_overshoot_is_not_given_up(seed):
+    chance = np.random.default_rng(seed)
+    latent = chance.normal(size=(600, 768))
+    X = StandardScaler().fit_transform(latent / np.arange(1, 769) ** 0.8 @ chance.normal(size=(768, 768)))
+    job = torch.tensor(X).float()[None, None], torch.tensor(latent[:, :3].argmax(1)), torch.arange(600) % 5
+    chosen, stronger = (fit_logistic(*job, Cs).out_of_fold[0, range(600), job[1]].mean() for Cs in (CS, [0.01]))
+    assert chosen > 0.9 * stronger
+
+
+def test_a_penalty_that_only_its_rough_solution_favours_is_not_chosen(monkeypatch):
+    X, y = problem(200, 100, 2)
+    job = torch.tensor(StandardScaler().fit_transform(X))[None, None], torch.tensor(y), torch.arange(200) % 5
+    wanted, rank = fit_logistic(*job).C, penalties._Problem.finalists
+    monkeypatch.setattr(
+        penalties._Problem, "finalists", lambda *given: ([CS[-1]], (own := rank(*given))[1][:, :, :1], own[2])
+    )
+    assert fit_logistic(*job).C == wanted < CS[-1]

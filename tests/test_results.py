@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from matplotlib import rcParams
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 
@@ -75,7 +76,9 @@ def test_the_main_figure_needs_only_the_metrics_and_the_record(result, saved, tm
         again.plot_reliability()
 
 
-def test_a_figure_keeps_its_size_and_fits_a_papers_column(result):
+def test_a_figure_keeps_its_size_and_fits_a_papers_column(result, monkeypatch):
+    monkeypatch.setitem(rcParams, "figure.figsize", (3.3, 5))
+    assert result.plot().get_figwidth() == next(result.pictures())[1].get_figwidth() == 7.2
     figure = result.plot(figure=Figure((3.3, 5)))
     figure.draw_without_rendering()
     upper, lower = (ax.get_position() for ax in figure.axes)

@@ -22,6 +22,7 @@ REFERENCE_STYLE: dict[str, Any] = {"color": "#D55E00", "linestyle": "--"}
 LABELS = {"accuracy": "Accuracy", "ece": "ECE", "auroc": "AUROC", "nll": "Log loss", "brier": "Brier score"}
 LABELS |= {"surprisal": "Surprisal (nats)", "gain": "Gain (nats)", "r2": "R²", "spearman": "Spearman's rho"}
 
+_UNSIZED = mpl.rcParamsDefault["figure.figsize"]
 _COLUMN = 4.5  # inches, at most
 _LETTERS = 17  # to an inch
 _STYLE: dict[Any, Any] = {
@@ -52,14 +53,19 @@ def panels(
     A figure that was given a size keeps it. In a paper's column, its panels stand one above another.
     """
     if figure is None:
-        figure = pyplot.figure()
-    if np.allclose(figure.get_size_inches(), mpl.rcParams["figure.figsize"]):
+        figure = pyplot.figure(figsize=size)
+    elif np.allclose(figure.get_size_inches(), _UNSIZED):
         figure.set_size_inches(size)
     elif figure.get_figwidth() < min(_COLUMN, size[0]):
         rows, columns = rows * columns, 1
     with mpl.rc_context(_STYLE):
         figure.set_layout_engine("constrained")
         yield figure, list(figure.subplots(rows, columns, squeeze=False).flat)
+
+
+def blank() -> Figure:
+    """For a report: unknown to pyplot, and of no size that a user's style has set."""
+    return Figure(_UNSIZED)
 
 
 def series_style(index: int) -> dict[str, Any]:

@@ -33,6 +33,11 @@ class Row:
     def branches(self) -> bool:
         return any(len(path) and path[-1] >= len(path) for path in self.paths.values())
 
+    def reaches(self, stem: int) -> dict[int, int]:
+        """Over how many columns each sequence is spread, or 0 if no other's tokens come between its own."""
+        spreads = {own: stem + int(path[-1] - (0 if stem else path[0])) + 1 for own, path in self.paths.items()}
+        return {own: spread * (spread > stem + len(self.paths[own])) for own, spread in spreads.items()}
+
 
 @dataclass(frozen=True)
 class Batch:

@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 _HARDNESS: dict[str, Callable[[int, Row], tuple[int, ...]]] = {
     "width": lambda stem, row: (row.branches, row.width),
     "depth": lambda stem, row: (stem + max(map(len, row.paths.values())),),
+    "reach": lambda stem, row: (max(row.reaches(stem).values()),),
 }
 
 
@@ -249,7 +250,7 @@ class Runner:
 
     def _together_and_alone(self, stem: int, row: Row) -> tuple[Tensor, Tensor]:
         longest = max(row.paths, key=lambda sequence: len(row.paths[sequence]))
-        chosen = list({longest, next(reversed(row.paths))})  # the last lies furthest from its ancestors
+        chosen = list({longest, next(reversed(row.paths)), max(row.paths, key=row.reaches(stem).__getitem__)})
         reads = [Read(s, token, token + 1) for s in chosen for token in range(stem + len(row.paths[s]))]
         runner, taps = Runner(self.model, self.ids, reads), [checked_tap(self.model)]
         budget = self.model.batch_tokens

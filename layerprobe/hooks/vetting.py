@@ -26,6 +26,7 @@ def may_pack(model: Model) -> bool:
         and set(attention_kinds(model)) <= {"full_attention", "sliding_attention"}
         and all(getattr(part, "is_causal", True) for part in model.blocks[0].modules())
         and not getattr(model.config, "alibi", False)
+        and "local" not in getattr(model.config, "attention_layers", ())  # GPT-Neo's window counts columns
         and not getattr(model.module, "_is_stateful", False)
     )
 

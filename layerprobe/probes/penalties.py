@@ -59,19 +59,23 @@ def fit_logistic(
         len(features), len(rows), len(Cs), classes if classes > 2 else 1, features.shape[-1] + 1
     )
     is_tall, final = problem.design.is_tall(weights.shape[3]), [_FINE] * (len(rows) - 1) + [_EXACT]
-    if len(Cs) > 1:
-        is_enough = is_tall and int((folds == 0).sum()) >= _LARGE_FOLD
-        Cs, weights = (problem.finalists_by_one_fold if is_enough else problem.finalists)(Cs, rows, weights)
-    elif is_tall:
-        weights = problem.solved(Cs, rows, weights, [_ROUGH] * len(rows))[0]
-    if is_tall:
-        near = (replace(problem, design=problem.design.near(weights[0, -1, n], C, counted)) for n, C in enumerate(Cs))
-        each = [own.solved([Cs[n]], rows, weights[:, :, [n]], final) for n, own in enumerate(near)]
-        weights, out_of_fold, loss, converged = map(torch.cat, zip(*each, strict=True), (2, 1, 0, 2), strict=True)
+    close, rival = Cs, torch.inf
+    if len(Cs) > 1 and is_tall and int((folds == 0).sum()) >= _LARGE_FOLD:
+        close, start = problem.finalists_by_one_fold(Cs, rows, weights)
+    elif len(Cs) > 1:
+        close, start, rival = problem.finalists(Cs, rows, weights)
     else:
-        weights, out_of_fold, loss, converged = problem.solved(Cs, rows, weights, final)
+        start = problem.solved(Cs, rows, weights, [_ROUGH] * len(rows))[0] if is_tall else weights
+    if is_tall:
+        near = (replace(problem, design=problem.design.near(start[0, -1, n], C, counted)) for n, C in enumerate(close))
+        each = [own.solved([close[n]], rows, start[:, :, [n]], final) for n, own in enumerate(near)]
+        found, out_of_fold, loss, converged = map(torch.cat, zip(*each, strict=True), (2, 1, 0, 2), strict=True)
+    else:
+        found, out_of_fold, loss, converged = problem.solved(close, rows, start, final)
+    if loss.min() > _CLOSE * rival:  # a weak penalty's rough solution flattered it
+        close, (found, out_of_fold, loss, converged) = Cs, problem.solved(Cs, rows, weights, final)
     best = int(loss.argmin())
-    return Chosen(Cs[best], weights[:, -1, best], out_of_fold[:, best], bool(converged[:, :, best].all()))
+    return Chosen(close[best], found[:, -1, best], out_of_fold[:, best], bool(converged[:, :, best].all()))
 
 
 def _in_span(features: Float[Tensor, "example unit"], fit: Callable[[Tensor], Chosen]) -> Chosen:
@@ -99,8 +103,9 @@ class _Problem:
         """The weights, their out-of-fold log-probabilities, each C's loss, and which fits converged.
 
         Given the ``least`` loss of stronger penalties, it gives up on losses that are clearly worse and still rising.
+        The first steps may overshoot, so it takes two looks to call one rising.
         """
-        sizes, before = {"probe": len(start), "C": len(Cs)}, start.new_full([len(Cs)], least or 0)
+        sizes, before = {"probe": len(start), "C": len(Cs)}, start.new_full([len(Cs)], torch.inf)
 
         def columns(tensor: Tensor) -> Tensor:  # [probe, fit, C, ...] to [design, column, ...]
             return tensor.reshape(len(self.design.features), -1, *tensor.shape[3:])
@@ -128,7 +133,8 @@ class _Problem:
         out_of_fold = log_probabilities(rearrange(margins, "example probe C output -> probe C output example"))
         return out_of_fold, -(out_of_fold[:, :, examples, self.labels] * self.counted).mean((0, 2))
 
-    def finalists(self, Cs: list[float], rows: Rows, weights: Path) -> tuple[list[float], Path]:
+    def finalists(self, Cs: list[float], rows: Rows, weights: Path) -> tuple[list[float], Path, float]:
+        """With their rough weights, and the least loss among the others."""
         folds_only = torch.cat([rows[:-1], 0 * rows[-1:]])  # the fit on all rows has no say in the ranking
         wave = max(1, _WAVE // (weights[:, 0, 0].numel() * len(self.labels)))
         losses, rough = weights.new_full([len(Cs)], torch.inf), [_ROUGH] * len(rows)
@@ -141,7 +147,8 @@ class _Problem:
         if len(self.design.features) == len(weights):  # the fits share their features
             weights[:, -1] = weights[:, :-1].mean(1)
         close = [n for n in losses.argsort(stable=True)[:2].tolist() if losses[n] <= _CLOSE * losses.min()]
-        return [Cs[n] for n in close], weights[:, :, close]
+        losses[close] = torch.inf
+        return [Cs[n] for n in close], weights[:, :, close], float(losses.min())
 
     def finalists_by_one_fold(self, Cs: list[float], rows: Rows, weights: Path) -> tuple[list[float], Path]:
         """One large fold is enough to rule out the penalties that are clearly worse. All folds judge the rest."""

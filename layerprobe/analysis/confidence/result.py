@@ -12,6 +12,7 @@ from layerprobe.analysis.confidence.methods import Method
 from layerprobe.analysis.metrics import risk_coverage
 from layerprobe.analysis.report import with_intervals
 from layerprobe.analysis.result import Result
+from layerprobe.analysis.style import blank
 from layerprobe.data.grading import Judge
 from layerprobe.errors import InputError, listing
 from layerprobe.hooks.model import Model
@@ -137,15 +138,15 @@ class ConfidenceResult(Result):
             "Expected calibration error (ECE; lower is better) and how well confidence tells right answers from wrong "
             "(AUROC; 0.5 is chance), on the same test answers. Any constant near the accuracy has a low ECE: read both."
         )
-        yield "methods", self.plot(figure=Figure()), caption
+        yield "methods", self.plot(figure=blank()), caption
         if self.table["size"].nunique() > 1:
-            yield "sizes", self.plot_sizes(figure=Figure()), "The trained methods on nested sets of training answers."
+            yield "sizes", self.plot_sizes(figure=blank()), "The trained methods on nested sets of training answers."
         if "layers" in self.frames:
             caption = "layer_probe at every layer, on the test answers. They had no say in the choice of layer."
-            yield "layers", self.plot_layers(figure=Figure()), caption
+            yield "layers", self.plot_layers(figure=blank()), caption
         if "predictions" in self.frames:
             caption = "The share of wrong answers among those kept, when the least confident are dropped."
-            yield "risk", self.plot_risk(figure=Figure()), caption
+            yield "risk", self.plot_risk(figure=blank()), caption
 
     def listings(self) -> dict[str, pd.DataFrame]:
         metrics = ["auroc", "ece", "ece_floor", "ece_unscaled", "brier", "aurc", "failure_rate"]

@@ -11,6 +11,7 @@ from layerprobe.analysis.dynamics import figures
 from layerprobe.analysis.lens.result import LOGIT, TUNED, by_condition, lens_lines, worst_pairs
 from layerprobe.analysis.report import interval, with_intervals
 from layerprobe.analysis.result import Result
+from layerprobe.analysis.style import blank
 from layerprobe.errors import InputError, listing
 
 PROBE = "probe"
@@ -84,14 +85,14 @@ class DynamicsResult(Result):
             "Match and mismatch are two tests of one model. The gain is mismatch less match, pair by pair, so its "
             "interval is narrower than theirs."
         )
-        yield "surprisal", self.plot(figure=Figure()), caption
+        yield "surprisal", self.plot(figure=blank()), caption
         captions = {
             LOGIT: "Each layer's state, read through the final norm and the head. The last is the model's output.",
             TUNED: "The same after an affine map, fitted at each of these steps to the model's own predictions.",
             PROBE: "A linear probe on held-out rows, with the same split at every step.",
         }
         for variant in self.layers.variant.unique() if "layers" in self.frames else ():
-            yield variant.replace(" ", "-"), self.plot_layers(variant, figure=Figure()), captions[variant]
+            yield variant.replace(" ", "-"), self.plot_layers(variant, figure=blank()), captions[variant]
 
     def listings(self) -> dict[str, pd.DataFrame]:
         rows = by_condition(self.table)

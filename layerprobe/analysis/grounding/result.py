@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from layerprobe.analysis.dynamics import figures
 from layerprobe.analysis.dynamics.result import DynamicsResult
 from layerprobe.analysis.lens.result import TUNED, by_condition, lens_lines
-from layerprobe.analysis.style import draw, legend_below, panels
+from layerprobe.analysis.style import blank, draw, legend_below, panels
 from layerprobe.errors import InputError
 
 
@@ -64,6 +64,6 @@ class GroundingResult(DynamicsResult):
 
     def pictures(self) -> Iterator[tuple[str, Figure, str]]:
         for name, figure, caption in super().pictures():
-            yield name, self.plot_tuned_lens(figure=Figure()) if name == "tuned-lens" else figure, caption
+            yield name, self.plot_tuned_lens(figure=blank()) if name == "tuned-lens" else figure, caption
         caption = "A low R² rules out this one linear account of the gain. It does not show more than statistics."
-        yield "cooccurrence", self.plot_cooccurrence(figure=Figure()), caption
+        yield "cooccurrence", self.plot_cooccurrence(figure=blank()), caption

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from layerprobe.analysis.report import interval, ranges, with_intervals
 from layerprobe.analysis.result import Result
-from layerprobe.analysis.style import draw, legend_below, panels, rows_of, series_style
+from layerprobe.analysis.style import blank, draw, legend_below, panels, rows_of, series_style
 
 NONE, ERASED, STEERED, AT_RANDOM = "no edit", "erased", "steered", " at random"
 
@@ -58,7 +58,7 @@ class InterveneResult(Result):
             "One layer is edited at a time, on held-out rows. No effect does not show that the model ignores the "
             "concept: later layers may read it again from other tokens."
         )
-        yield "layers", self.plot(figure=Figure()), caption
+        yield "layers", self.plot(figure=blank()), caption
 
     def listings(self) -> dict[str, pd.DataFrame]:
         metrics = ["accuracy", "auroc", "auroc_vs_random", "target_probability", "target_probability_vs_random"]

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from layerprobe.analysis.lens.tuned import TunedLens
 from layerprobe.analysis.report import interval, with_intervals
 from layerprobe.analysis.result import Result
-from layerprobe.analysis.style import LABELS, draw, legend_below, panels, series_style
+from layerprobe.analysis.style import LABELS, blank, draw, legend_below, panels, series_style
 from layerprobe.errors import InputError
 
 LOGIT, TUNED = "logit lens", "tuned lens"
@@ -62,7 +62,7 @@ class LensResult(Result):
             "Each layer's state, read through the model's final norm and head. The last is the model's own output. "
             "A poor score may be the lens's fault, and does not show that a layer lacks the information."
         )
-        yield "layers", self.plot(figure=Figure()), caption
+        yield "layers", self.plot(figure=blank()), caption
 
     def listings(self) -> dict[str, pd.DataFrame]:
         rows = by_condition(self.table)

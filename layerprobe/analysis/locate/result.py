@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from layerprobe.analysis.report import interval, with_intervals
 from layerprobe.analysis.result import Result
-from layerprobe.analysis.style import LABELS, heat_map, legend_below, panels
+from layerprobe.analysis.style import LABELS, blank, heat_map, legend_below, panels
 from layerprobe.errors import InputError, listing
 
 
@@ -48,7 +48,7 @@ class LocateResult(Result):
 
     def pictures(self) -> Iterator[tuple[str, Figure, str]]:
         caption = "A probe for each cell, on held-out rows. The brightest is partly luck: quote the marked one."
-        yield "map", self.plot(figure=Figure()), caption
+        yield "map", self.plot(figure=blank()), caption
 
     def listings(self) -> dict[str, pd.DataFrame]:
         keys, metrics = ["layer", self.run["by"]], ("accuracy", "auroc", "ece", "r2", "spearman")

@@ -10,6 +10,7 @@ from layerprobe.analysis.pathways import figures
 from layerprobe.analysis.pathways.tables import GROUPS
 from layerprobe.analysis.report import with_intervals
 from layerprobe.analysis.result import Result
+from layerprobe.analysis.style import blank
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -55,12 +56,12 @@ class PathwaysResult(Result):
             "How often the probe's verdict on a right answer flips when the question's exact tokens are another "
             "question's. Samples are Q-Anchored if hiding those tokens flips it. A flip is not a change of answer."
         )
-        yield "flips", self.plot(figure=Figure()), caption
+        yield "flips", self.plot(figure=blank()), caption
         if "layers" in self.frames:
             caption = (
                 "Each layer's probe sorts the samples anew. The groups are defined by a flip, so they must differ."
             )
-            yield "layers", self.plot_layers(figure=Figure()), caption
+            yield "layers", self.plot_layers(figure=blank()), caption
 
     def listings(self) -> dict[str, pd.DataFrame]:
         table, keys = self.table, ["dataset", "patch", "group"]

@@ -10,6 +10,7 @@ from layerprobe.analysis.report import ranges, with_intervals
 from layerprobe.analysis.result import Result
 from layerprobe.analysis.routing import figures
 from layerprobe.analysis.routing.tables import ROUTER, SCALED
+from layerprobe.analysis.style import blank
 from layerprobe.gumbel import REFERENCE
 
 
@@ -74,19 +75,19 @@ class RoutingResult(Result):
             "Accuracy and expected calibration error (ECE) when the layers named sample their experts and all others "
             "take the top k. The dashed line is the unchanged model, not a ceiling: an ECE below it is a gain."
         )
-        yield "layers", self.plot(figure=Figure()), caption
+        yield "layers", self.plot(figure=blank()), caption
         caption = (
             "Each setting minus top_k on the same questions. Each bar holds on its own, so among many some miss zero "
             "by luck, often together; the finding above allows for that."
         )
-        yield "differences", self.plot_differences(figure=Figure()), caption
+        yield "differences", self.plot_differences(figure=blank()), caption
         if {"experts", "overlap"} <= self.frames.keys():
             caption = (
                 "The unchanged routers on the prompts' tokens. Jaccard similarity compares a token's experts with and "
                 f"without noise on the router's input, of standard deviation gamma x {self.run['embedding_norm']:.3g}, "
                 "the mean length of a token embedding."
             )
-            yield "routers", self.plot_routers(figure=Figure()), caption
+            yield "routers", self.plot_routers(figure=blank()), caption
 
     def listings(self) -> dict[str, pd.DataFrame]:
         wanted = "accuracy ece nll auroc accuracy_vs_top_k ece_vs_top_k ece_vs_scaled letter_mass auroc_disagreement"

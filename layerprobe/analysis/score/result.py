@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from layerprobe.analysis.report import Passage, Picture, Piece, html, interval, with_intervals
 from layerprobe.analysis.result import Result
-from layerprobe.analysis.style import COLOURS, panels, whole_ticks
+from layerprobe.analysis.style import COLOURS, blank, panels, whole_ticks
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -52,7 +52,7 @@ class ScoreResult(Result):
     def pictures(self) -> Iterator[tuple[str, Figure, str]]:
         if "predictions" in self.frames:
             caption = "The probe was calibrated on its own training data, and may not be on texts unlike those."
-            yield "scores", self.plot(figure=Figure()), caption
+            yield "scores", self.plot(figure=blank()), caption
 
     def _passages(self) -> list[Passage]:
         if not {"tokens", "predictions"} <= self.frames.keys():

@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from layerprobe.analysis.metrics import Bootstrap
 from layerprobe.analysis.report import interval, with_intervals
 from layerprobe.analysis.result import Result, digest, load_result, run_record, stacked
+from layerprobe.analysis.style import blank
 from layerprobe.analysis.sweep import figures
 from layerprobe.analysis.sweep.result import SweepResult
 from layerprobe.errors import InputError
@@ -40,7 +41,7 @@ class CompareResult(Result):
 
     def pictures(self) -> Iterator[tuple[str, Figure, str]]:
         caption = "Depth 0 is the first block's output, and 1 the last's. Judge differences by the paired interval."
-        yield "layers", self.plot(figure=Figure()), caption
+        yield "layers", self.plot(figure=blank()), caption
 
     def listings(self) -> dict[str, pd.DataFrame]:
         metrics = [*figures.SHOWN[self.run["headline"]], f"{self.run['headline']}_vs_first"]

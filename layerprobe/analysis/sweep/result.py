@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from layerprobe.analysis.metrics import Bins
 from layerprobe.analysis.report import interval, ranges, with_intervals
 from layerprobe.analysis.result import Result
+from layerprobe.analysis.style import blank
 from layerprobe.analysis.sweep import figures
 from layerprobe.analysis.sweep.saved import SavedProbe
 from layerprobe.analysis.sweep.tasks import METRICS
@@ -160,19 +161,19 @@ class SweepResult(Result):
             "Held-out accuracy and expected calibration error (ECE) by layer. The band is a 95% bootstrap "
             "interval over groups. The floor is the ECE that a perfectly calibrated probe would show on this many rows."
         )
-        yield "layers", self.plot(figure=Figure()), caption
+        yield "layers", self.plot(figure=blank()), caption
         if self._capacities:
             caption = (
                 "Selectivity is accuracy less that on random labels for each word type. Compression is how many times "
                 "shorter the labels' online code is than a uniform one. Both are low if the probe does the work."
             )
-            yield "selectivity", self.plot_selectivity(figure=Figure()), caption
+            yield "selectivity", self.plot_selectivity(figure=blank()), caption
         if "predictions" in self.frames:
             caption = "Reliability of the best layer's probe: points below the diagonal are overconfident."
-            yield "reliability", self.plot_reliability(figure=Figure()), caption
+            yield "reliability", self.plot_reliability(figure=blank()), caption
         if "projection" in self.arrays and "examples" in self.frames:
             caption = "The first two principal components of the standardised activations, coloured by label."
-            yield "projection", self.plot_projection(figure=Figure()), caption
+            yield "projection", self.plot_projection(figure=blank()), caption
 
     def listings(self) -> dict[str, pd.DataFrame]:
         known = (*METRICS, "ece_floor", "selectivity", "mdl_bits", "compression", "r2", "spearman", "rmse")
@@ -230,9 +231,9 @@ class RegressionResult(SweepResult):
         return worst.merge(self.examples.filter(["example", "word", "text"]), on="example")
 
     def pictures(self) -> Iterator[tuple[str, Figure, str]]:
-        yield "layers", self.plot(figure=Figure()), "Held-out fit by layer. The band is a 95% bootstrap interval."
+        yield "layers", self.plot(figure=blank()), "Held-out fit by layer. The band is a 95% bootstrap interval."
         if "predictions" in self.frames:
-            yield "predicted", self.plot_reliability(figure=Figure()), "The best layer's held-out predictions."
+            yield "predicted", self.plot_reliability(figure=blank()), "The best layer's held-out predictions."
 
     def _besides(self, scores: pd.Series) -> str:
         return f"Spearman's rho {scores['spearman']:.3f} and a root mean squared error of {scores['rmse']:.3g}"

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from layerprobe.analysis.report import interval, with_intervals
 from layerprobe.analysis.result import Result
-from layerprobe.analysis.style import LABELS, draw, heat_map, legend_below, panels, series_style
+from layerprobe.analysis.style import LABELS, blank, draw, heat_map, legend_below, panels, series_style
 from layerprobe.errors import InputError, listing
 
 KEYS = ["train", "test", "train_layer", "layer"]
@@ -85,11 +85,11 @@ class TransferResult(Result):
     def pictures(self) -> Iterator[tuple[str, Figure, str]]:
         if len(self.best_layers) > 1:
             caption = "Held-out accuracy of each data set's best probe."
-            yield "datasets", self.plot(figure=Figure()), caption
+            yield "datasets", self.plot(figure=blank()), caption
             caption = "A low accuracy with a high AUROC means the right direction and the wrong threshold."
-            yield "by-layer", self.plot_by_layer(figure=Figure()), caption
+            yield "by-layer", self.plot_by_layer(figure=blank()), caption
         caption = "Each layer's probe on the states of every layer, which are standardised by their own training rows."
-        yield "layers", self.plot_layers(figure=Figure()), caption
+        yield "layers", self.plot_layers(figure=blank()), caption
 
     def listings(self) -> dict[str, pd.DataFrame]:
         metrics = ["accuracy", "auroc", "ece"]
