@@ -13,8 +13,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 from torch import Tensor
 
-from layerprobe.analysis.metrics import Bootstrap
-from layerprobe.analysis.resampling import Estimate
+from layerprobe.analysis.resampling import Estimate, Resamples
 from layerprobe.analysis.sweep.rows import Rows, features_of, standardised
 from layerprobe.analysis.sweep.tasks import Scored, Task
 from layerprobe.gumbel import REFERENCE
@@ -137,14 +136,18 @@ class Variants:
     def _types(self) -> Codes:
         return pd.factorize(pd.Series(self.rows.words))[0]
 
+    @cached_property
+    def _training_resamples(self) -> Resamples:
+        protocol = self.task.protocol
+        return Resamples(protocol.groups[protocol.splits[0].train], self.seed)
+
     def _description_length(self, layer: int, C: float) -> dict[str, Estimate]:
         protocol, split = self.task.protocol, self.task.protocol.splits[0]
         labels, groups = protocol.labels[split.train], protocol.groups[split.train]
         bits = online_bits(C, standardised(self.features(layer), split)[1], labels, groups, self.seed)
-        bootstrap = Bootstrap(groups, self.seed)
-        mean = bootstrap.mean(bits)
+        mean = self._training_resamples.mean(bits)
         samples = {"mdl_bits": len(bits) * mean, "compression": np.log2(len(protocol.classes)) / mean}
-        return {metric: bootstrap.estimate(metric, own) for metric, own in samples.items()}
+        return {metric: self._training_resamples.estimate(metric, own) for metric, own in samples.items()}
 
     @full_precision()
     def _top_k_of_all(self, outcomes: dict[int, LayerOutcome], index: int) -> Fit:
