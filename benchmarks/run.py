@@ -30,6 +30,7 @@ SUITES = {
     "edits": edits.cases,
     "confidence": confidence.cases,
     "pathways": pathways.cases,
+    "lens": training.tuned_lens,
     "training": training.cases,
     "routing": routing.cases,
 }

@@ -77,19 +77,25 @@ def plain_grounding(episodes, steps, device, size):
                     module.lm_head(module.base_model.ln_f(states[last])).log_softmax(-1)
 
 
-def cases(bench):
+def tuned_lens(bench):
     model, steps = bench.model(GPT2), 3 * bench.scale
-    texts, head = lp.read_examples(bench.data / "sst2/train.tsv").texts, model.module.lm_head.weight.numel()
+    pairs = bench.data / "blimp/npi_present_1.jsonl", "--limit", 10, "--model", GPT2
+    texts, head = lp.read_examples(file := bench.data / "sst2/train.tsv").texts, model.module.lm_head.weight.numel()
     yield Case(
         "Fitting a tuned lens",
         f"{steps} steps",
         partial(lp.fit_lens, model, texts, steps=steps),
         {"plain loop": partial(plain_lens, model, texts, steps)},
+        bench.command("lens", *pairs, "--fit-on", file, "--lens-steps", steps),
         gap=incomparable,
         flops=2 * head * (2 * model.n_layers - 1) * steps * LENS_TOKENS,
         batched=False,
+        loads=GPT2,
     )
 
+
+def cases(bench):
+    model = bench.model(GPT2)
     rows = lp.read_quiz(bench.data / "triviaqa/triviaqa_test.jsonl", limit=32 * bench.scale).rows
     said = {"question": rows.question, "response": rows.aliases.str[0], "correct": rows.index % 2}
     answers = Answers(model, lp.read_quiz(said), Asking("open", "text", False, [], 1, 1, 0), None, None)

@@ -30,6 +30,7 @@ States = Float[Tensor, "read d_model"]
 Translators = Mapping[int, tuple[Float[Tensor, "d_model d_model"], Float[Tensor, " d_model"]]]
 
 _CHUNK_BYTES = 2**29
+_TOKENS_AT_ONCE = 144  # larger blocks of logits get fresh pages from the system each time
 
 
 class Lenses:
@@ -75,14 +76,16 @@ class Lenses:
         return Runner(self.model, sequences, reads).run(find_taps(self.model, "resid_post", range(self.model.n_layers)))
 
     def divergences(self, sequences: Sequence[Ids], translator_of: Callable[[int], Any]) -> Iterator[Tensor]:
-        """Layer after layer, the mean KL divergence from the model's prediction to the lens's, with gradients."""
-        *inner, last = self.states(sequences)
-        wanted = log_probabilities(self.model, self.normed(last))
-        shares = wanted.exp().div_(len(wanted))
-        least = (shares * wanted).sum()
-        for layer, states in enumerate(inner):
-            found = log_probabilities(self.model, self.normed(states, translator_of(layer)))
-            yield least - shares.flatten() @ found.flatten()
+        """In parts, the sum over layers of the mean KL divergence from the model's prediction to the lens's."""
+        whole = self.states(sequences)
+        count = len(whole[0])
+        for *inner, last in zip(*(own.tensor_split(-(-count // _TOKENS_AT_ONCE)) for own in whole), strict=True):
+            wanted = log_probabilities(self.model, self.normed(last))
+            shares = wanted.exp().div_(count)
+            least = (shares * wanted).sum()
+            for layer, states in enumerate(inner):
+                found = log_probabilities(self.model, self.normed(states, translator_of(layer)))
+                yield least - (shares * found).sum()  # a dot product of this length rounds by 0.002
 
 
 def lens_scores(
