@@ -62,7 +62,8 @@ def markdown(table):
     """For docs/performance.md. A ratio is bold if it misses its goal."""
 
     def cost(row, who):
-        return "" if pd.isna(row[f"{who} s"]) else f"{row[f'{who} s']:.3g} s, {row[f'{who} GB']:.1f} GB"
+        seconds = float(f"{row[f'{who} s']:.3g}")
+        return "" if pd.isna(seconds) else f"{seconds:,g} s, {row[f'{who} GB']:.1f} GB"
 
     def times(ratio, goal=0):
         return "" if pd.isna(ratio) else f"**{ratio:.1f}**" if ratio < goal else f"{ratio:.1f}"

@@ -30,7 +30,7 @@ States = Float[Tensor, "read d_model"]
 Translators = Mapping[int, tuple[Float[Tensor, "d_model d_model"], Float[Tensor, " d_model"]]]
 
 _CHUNK_BYTES = 2**29
-_TOKENS_AT_ONCE = 144  # larger blocks of logits get fresh pages from the system each time
+_TOKENS_AT_ONCE = 144  # a gradient holds several copies of their logits
 
 
 class Lenses:
