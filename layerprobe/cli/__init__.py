@@ -40,7 +40,7 @@ def main() -> None:
 
 
 def program() -> None:
-    """:func:`main` in a process of its own. Sweeping and then freeing what torch imports would take two seconds."""
+    """:func:`main` in a process of its own. Collecting and freeing all that torch imports would take two seconds."""
     gc.set_threshold(*gc.get_threshold()[:2], 1000)
     succeeded = False
 
