@@ -155,10 +155,8 @@ def _with_test(train: Examples, test: Any, options: dict[str, Any]) -> Examples:
     }
     unit = f"{train.table.name} or {other.table.name}, {train.table.unit}"
     table = Table(train.table.name, columns, train.table.numbers + other.table.numbers, unit)
-    with renumbered(table.numbers, table.unit):
-        joined["labels"] = read_labels(
-            train.label_cells + other.label_cells
-        )  # so that a class is spelt one way in both
+    with renumbered(table.numbers, table.unit):  # together, so that a class is spelt one way in both
+        joined["labels"] = read_labels(train.label_cells + other.label_cells)
     split, settings = ["train"] * len(train) + ["test"] * len(other), train.settings | {"test_data": other.table.name}
     return Examples(**joined, split=split, table=table, settings=settings)  # type: ignore[arg-type]
 
