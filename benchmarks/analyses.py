@@ -50,7 +50,7 @@ def score(bench, model, reviews):
         lambda: lp.score(result, texts, model=model, highlight=0).predictions.filter(like="p_"),
         {"plain loop": lambda size: probe.predict_proba(plain_loop(model, texts, None, size, SCORED_LAYER + 1)[-1])},
         bench.command("score", folder, bench.file({"text": texts}), "--highlight", 0),
-        flops=product_flops(model, model.tokenizer(texts).input_ids, depth=SCORED_LAYER + 1),
+        flops=product_flops(model, model.tokenizer(texts).input_ids, depth=SCORED_LAYER),
         loads=GPT2,
     )
 

@@ -36,7 +36,7 @@ def cases(bench):
             {"plain loop": partial(plain_loop, model, texts, None)},
             bench.command("capture", bench.file({"text": texts}), "--model", GPT2),
             relative_error,
-            product_flops(model, model.tokenizer(texts).input_ids),
+            product_flops(model, model.tokenizer(texts).input_ids, depth=-1),
             loads=GPT2,
         )
     model, words, spans = bench.model(BERT), lp.read_examples(bench.data / TREEBANK, limit=60 * scale), {}

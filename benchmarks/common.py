@@ -192,7 +192,10 @@ def peak_flops(gpu):
 
 
 def product_flops(model, sequences, head=0, depth=None):
-    """Of the linear layers, on each distinct prefix once. An encoder can share none."""
+    """Of the linear layers, on each distinct prefix once. An encoder can share none.
+
+    Where only last tokens are read, most of the last block could be skipped, so ``depth`` leaves it out.
+    """
     weights = sum(weight.numel() for weight in model.blocks[:depth].parameters() if weight.ndim == 2)
     weights += head * model.config.hidden_size * model.config.vocab_size
     prefixes = {hash(tuple(ids[: end + 1])) for ids in sequences for end in range(len(ids))}

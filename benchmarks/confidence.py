@@ -112,6 +112,6 @@ def cases(bench):
         f"{count} of TriviaQA",
         lambda: softmax(ZeroShot().logits(answers, rows, {}), 1)[:, 0],
         {"Hugging Face": partial(plain_verdicts, model, queries)},
-        flops=product_flops(model, model.tokenizer(queries).input_ids),
+        flops=product_flops(model, model.tokenizer(queries).input_ids, depth=-1),
     )
     yield study(bench, model)

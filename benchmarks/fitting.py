@@ -122,7 +122,7 @@ def cities(bench):
         },
         bench.command("sweep", file, "--group", "city", "--model", SMOL, "--no-controls"),
         predictions_gap,
-        product_flops(model, model.tokenizer(examples.texts).input_ids),
+        product_flops(model, model.tokenizer(examples.texts).input_ids, depth=-1),
         goal=5,
         loads=SMOL,
     )

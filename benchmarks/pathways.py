@@ -1,4 +1,4 @@
-"""The pathways study on brought answers, against plain passes over the same sequences with the same masks."""
+"""The pathways study on brought answers, against plain passes over the same sequences, with masks of like cost."""
 
 from contextlib import suppress
 from functools import partial

@@ -1,7 +1,6 @@
 """Times every feature through the API and the command line, beside the best alternative. See docs/performance.md."""
 
 import tempfile
-from contextlib import suppress
 from pathlib import Path
 
 import analyses
@@ -36,16 +35,27 @@ SUITES = {
 }
 
 
+def at_best_size(peer):
+    """From batches of 8 and 32, on in steps of four while that gains a tenth. Returns the size and its measure."""
+    tried = {size: measured(peer, size) for size in (8, 32)}
+    other, size = sorted(tried, key=lambda own: -tried[own].seconds)
+    while tried[size].seconds < 0.9 * tried[other].seconds and 2 <= (further := size**2 // other) <= 2048:
+        try:
+            tried[further] = measured(peer, further)
+        except torch.OutOfMemoryError:
+            break
+        other, size = size, further
+    return min(tried.items(), key=lambda pair: pair[1].seconds)
+
+
 def row_for(case, bench, peak, with_cli):
-    """On a GPU everything runs first to warm up, and each peer gets its best batch size."""
-    if bench.gpu:
+    if bench.gpu:  # to warm up
         case.ours()
-    ours, peers = measured(case.ours), {}
+        for peer in case.peers.values():
+            peer(32)
+    ours, peers, sizes = measured(case.ours), {}, {}
     for name, peer in case.peers.items():
-        for size in (128, 32, 128, 512) if bench.gpu and case.batched else (32,):
-            with suppress(torch.OutOfMemoryError):
-                found = measured(peer, size)
-                peers[name] = min(peers.get(name, found), found, key=lambda own: own.seconds)
+        sizes[name], peers[name] = at_best_size(peer) if case.batched else (None, measured(peer, None))
     name, best = min(peers.items(), key=lambda pair: pair[1].seconds)
     row = {"feature": case.feature, "input": case.input, "API s": ours.seconds, "API GB": ours.memory}
     row |= {"peer": name, "peer s": best.seconds, "peer GB": best.memory, "ratio": best.seconds / ours.seconds}
@@ -55,7 +65,7 @@ def row_for(case, bench, peak, with_cli):
         with tempfile.TemporaryDirectory() as store:
             row["CLI s"], row["CLI GB"], _ = timed_process(LAYERPROBE, *case.command, LAYERPROBE_STORE=store)
         row["CLI ratio"] = (best.seconds + start_up(case.loads, "scikit-learn" in name)) / row["CLI s"]
-    return row | {"goal": case.goal, "peer scaled": best.is_scaled}
+    return row | {"goal": case.goal, "peer scaled": best.is_scaled, "peer batch": sizes[name]}
 
 
 def markdown(table):
