@@ -34,14 +34,18 @@ SUITES = {
     "routing": routing.cases,
 }
 
+_QUICK = 5  # seconds
+
 
 def at_best_size(peer):
     """From batches of 8 and 32, on in steps of four while that gains a tenth. Returns the size and its measure."""
     tried = {size: measured(peer, size) for size in (8, 32)}
-    other, size = sorted(tried, key=lambda own: -tried[own].seconds)
+    if tried[8].seconds < _QUICK:  # with few rows, both of those may be one batch
+        tried[2] = measured(peer, 2)
+    other, size = sorted((8, 32), key=lambda own: -tried[own].seconds)
     while tried[size].seconds < 0.9 * tried[other].seconds and 2 <= (further := size**2 // other) <= 2048:
         try:
-            tried[further] = measured(peer, further)
+            tried[further] = tried.get(further) or measured(peer, further)
         except torch.OutOfMemoryError:
             break
         other, size = size, further
