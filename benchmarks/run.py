@@ -52,7 +52,7 @@ def at_best_size(peer):
     return min(tried.items(), key=lambda pair: pair[1].seconds)
 
 
-def row_for(case, bench, peak, with_cli):
+def row_for(case, bench, with_cli):
     if bench.gpu:  # to warm up
         case.ours()
         for peer in case.peers.values():
@@ -63,7 +63,7 @@ def row_for(case, bench, peak, with_cli):
     name, best = min(peers.items(), key=lambda pair: pair[1].seconds)
     row = {"feature": case.feature, "input": case.input, "API s": ours.seconds, "API GB": ours.memory}
     row |= {"peer": name, "peer s": best.seconds, "peer GB": best.memory, "ratio": best.seconds / ours.seconds}
-    row |= {"gap": case.gap(ours.outcome, best.outcome), "of peak": case.flops and case.flops / ours.seconds / peak}
+    row |= {"gap": case.gap(ours.outcome, best.outcome), "GFLOP": case.flops and case.flops / 1e9}
     row |= {"other peers": ", ".join(f"{other} {own.seconds:.3g} s" for other, own in peers.items() if other != name)}
     if case.command and with_cli and not bench.gpu:
         with tempfile.TemporaryDirectory() as store:
@@ -72,7 +72,7 @@ def row_for(case, bench, peak, with_cli):
     return row | {"goal": case.goal, "peer scaled": best.is_scaled, "peer batch": sizes[name]}
 
 
-def markdown(table):
+def markdown(table, peak):
     """For docs/performance.md. A ratio is bold if it misses its goal."""
 
     def cost(row, who):
@@ -89,7 +89,7 @@ def markdown(table):
     table = table.reindex(columns=[*table.columns.union(["CLI s", "CLI ratio"])])
     for _, rows in table.groupby("feature", sort=False):
         for row in rows.to_dict("records"):
-            limit = row["ratio"] / (row["of peak"] or np.nan)
+            limit = row["peer s"] * peak / (row["GFLOP"] or np.nan)
             api = [
                 "≈" * row["peer scaled"] + cost(row, "peer"),
                 cost(row, "API"),
@@ -108,25 +108,25 @@ def main():
     arguments.add_argument("--no-cli", action="store_true")
     arguments.add_argument("--store", help="keeps the activations that the fitting suites start from")
     arguments.add_argument("--out", type=Path, default=Path("out/benchmarks.csv"))
-    options, rows = arguments.parse_args(), []
+    options, rows, peak = arguments.parse_args(), [], 0
     for name in vars(lp).copy():  # start-up counts in the command line's time, and no peer's counts at all
         getattr(lp, name)
     describe_machine()
-    print(f"Matrix-product peak: {(peak := peak_flops(options.gpu)) / 1e9:.0f} GFLOP/s", flush=True)
     options.out.parent.mkdir(parents=True, exist_ok=True)
     for suite in options.suites or SUITES:
         for scale in options.scales:
+            peak = max(peak, peak_flops(options.gpu) / 1e9)  # one slow moment would lower every limit
             with tempfile.TemporaryDirectory() as scratch:
                 bench = Bench(options.data, scale, options.gpu, Path(scratch), options.store or f"{scratch}/store")
                 for case in SUITES[suite](bench):
-                    rows.append(row_for(case, bench, peak, not options.no_cli))
+                    rows.append(row_for(case, bench, not options.no_cli))
                     print(
                         pd.DataFrame(rows[-1:]).to_csv(index=False, header=len(rows) == 1, float_format="%.3g"),
                         end="",
                         flush=True,
                     )
                     pd.DataFrame(rows).to_csv(options.out, index=False, float_format="%.3g")
-    print(markdown(pd.DataFrame(rows)))
+    print(markdown(pd.DataFrame(rows), peak), f"The best matrix-product rate: {peak:.0f} GFLOP/s", sep="\n")
 
 
 if __name__ == "__main__":
